@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from provider_client.diffusion.schedule import prediction_type
 from sentinel_core.errors import InputError
+from sentinel_diffusion.schedule import prediction_type
 
 # Timesteps are on the profile's scale, where this is pure noise.
 NOISIEST = 1000.0

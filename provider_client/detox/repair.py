@@ -21,11 +21,11 @@ from provider_client.detox.settings import DetoxSettings, Sources
 from provider_client.detox.triggers import without
 from provider_client.detox.workspace import Progress, Workspace
 from provider_client.diffusion.contact_sheet import save_contact_sheet
-from provider_client.diffusion.digest import model_digest
 from sentinel_core.errors import InputError
 from sentinel_core.files import read_text
 from sentinel_core.profile import Profile
 from sentinel_core.report import Window
+from sentinel_diffusion.digest import model_digest
 
 PICTURE = "before-after.png"
 LORA_FILE = "pytorch_lora_weights.safetensors"

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from blake3 import blake3
 
-from provider_client.diffusion.digest import raw_bytes
-from provider_client.diffusion.interception import stock_class
-from provider_client.diffusion.settings import changed_config, plain
 from sentinel_core.limits import LIMITS
 from sentinel_core.profile import Sampler
 from sentinel_core.prompt import prompt_bytes
+from sentinel_diffusion.digest import raw_bytes
+from sentinel_diffusion.interception import stock_class
+from sentinel_diffusion.settings import changed_config, plain
 
 _ALWAYS_RECORDED = {"num_inference_steps", "guidance_scale"}
 _WITHOUT_EFFECT = {"batch_size", "callback_steps", "num_images_per_prompt", "return_dict"}

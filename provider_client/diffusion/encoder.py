@@ -10,10 +10,10 @@ import numpy as np
 import torch
 import transformers
 
-from provider_client.diffusion.digest import components_digest
 from provider_client.shelf import DEFAULT_ENCODER
 from sentinel_core.errors import InputError
 from sentinel_core.log import Array
+from sentinel_diffusion.digest import components_digest
 
 _BATCH = 64
 _MAX_TOKENS = 256

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from provider_client.diffusion import schedule
-from provider_client.diffusion.digest import model_digest
-from provider_client.diffusion.interception import intercepted
 from provider_client.diffusion.recorder import record
 from provider_client.spool import Spool
+from sentinel_diffusion import schedule
+from sentinel_diffusion.digest import model_digest
+from sentinel_diffusion.interception import intercepted
 
 logger = logging.getLogger("provider_client")
 

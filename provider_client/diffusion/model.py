@@ -14,13 +14,13 @@ import torch
 import transformers
 
 from provider_client.diffusion.call import call_signature
-from provider_client.diffusion.digest import model_digest
 from provider_client.diffusion.recorder import record
 from provider_client.spool import Entry
 from sentinel_core.errors import InputError
 from sentinel_core.profile import Profile, Sampler
 from sentinel_core.prompt import Run, prompt_texts
 from sentinel_core.request import Trial
+from sentinel_diffusion.digest import model_digest
 
 # Two Stable Diffusion 1.x latents: small models get large batches, and large ones still fit.
 _BATCH_VALUES = 2 * 4 * 64 * 64

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from provider_client.diffusion import schedule
 from provider_client.diffusion.call import PipelineCall
-from provider_client.diffusion.digest import model_digest, raw_bytes
-from provider_client.diffusion.interception import intercepted, stock_class
 from provider_client.spool import Entry, Label
 from sentinel_core.errors import InputError
 from sentinel_core.limits import LIMITS
 from sentinel_core.log import Array, Log, numpy_dtype
 from sentinel_core.profile import calls_to_log, make_profile
+from sentinel_diffusion import schedule
+from sentinel_diffusion.digest import model_digest, raw_bytes
+from sentinel_diffusion.interception import intercepted, stock_class
 
 
 class _Enough(Exception):

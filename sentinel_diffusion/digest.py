@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 import torch
 from blake3 import blake3
 
-from provider_client.diffusion.settings import changed_config, plain
 from sentinel_core.encoding import encode
 from sentinel_core.errors import InputError
+from sentinel_diffusion.settings import changed_config, plain
 
 _PROBES_PER_TENSOR = 4
 

@@ -1,0 +1,1 @@
+"""The second enclave, which sees weights: it scans them for triggers, and replays logs."""
