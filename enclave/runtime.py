@@ -2,9 +2,10 @@
 
 import hashlib
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 import enclave
 import sentinel_core
@@ -23,9 +24,9 @@ class Runtime:
     outbox: Outbox
 
 
-def native_runtime(state: Path) -> Runtime:
+def native_runtime(state: Path, more_source: Sequence[ModuleType] = ()) -> Runtime:
     """A plain process. The host can read its memory and its sealing key."""
-    measurement = source_measurement()
+    measurement = source_measurement(more_source)
     sealed = state / "sealed"
     return Runtime(
         measurement=measurement,
@@ -40,9 +41,9 @@ def claiming(measurement: str) -> Callable[[str], Evidence]:
     return lambda key: SimulatedEvidence(enclave_key=key, measurement=measurement)
 
 
-def source_measurement() -> str:
+def source_measurement(more_source: Sequence[ModuleType] = ()) -> str:
     digest = hashlib.sha256()
-    for package in (enclave, sentinel_core):
+    for package in (enclave, sentinel_core, *more_source):
         folder = Path(package.__path__[0])
         for path in sorted(folder.rglob("*.py")):
             digest.update(path.relative_to(folder.parent).as_posix().encode() + b"\0")

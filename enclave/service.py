@@ -3,26 +3,22 @@
 import logging
 import secrets
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from typing import TypeVar
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from enclave.answers import answer_audit, answer_calibration
-from enclave.detectors import make_detector
-from enclave.intake import read_preamble, read_samples
-from enclave.judge import judges_of
-from enclave.reexamination import answer_confirmation, answer_reaudit
+from enclave.auditing import Auditing
 from enclave.runtime import Runtime
+from enclave.session import Answered, Session, WorkFactory
 from sentinel_core import cipher, wrapping
 from sentinel_core.bundle import Bundle
 from sentinel_core.encoding import decode, encode, sha256
-from sentinel_core.errors import DamagedFileError, InputError, SentinelError, VerificationError
+from sentinel_core.errors import InputError, SentinelError, VerificationError
 from sentinel_core.evidence import SimulatedEvidence
 from sentinel_core.handshake import NONCE_BYTES, Claim, Consent, Invitation
 from sentinel_core.identity import public_key
-from sentinel_core.report import Audit, Calibration, Report
-from sentinel_core.request import Request
+from sentinel_core.report import Report
+from sentinel_core.request import open_request
 from sentinel_core.signing import Signed, sign
 from sentinel_core.transport import Replies
 from sentinel_core.v1 import enclave_pb2 as wire
@@ -31,20 +27,14 @@ logger = logging.getLogger("enclave")
 Reply = TypeVar("Reply", wire.ExchangeResponse, wire.CollectResponse)
 
 
-@dataclass(frozen=True, repr=False)
-class _Session:
-    stream_key: bytes
-    request: Request
-    signed_request: Signed
-    signed_consent: Signed
-    follows: str | None
-
-
 class Enclave:
     """`admitted` holds the parties' keys. It protects availability only: the host chooses it."""
 
-    def __init__(self, runtime: Runtime, admitted: Collection[str]) -> None:
+    def __init__(
+        self, runtime: Runtime, admitted: Collection[str], work: WorkFactory = Auditing
+    ) -> None:
         self._runtime = runtime
+        self._work = work
         self._admitted = frozenset(admitted)
         self._key = Ed25519PrivateKey.generate()
         self.evidence = runtime.attest(public_key(self._key))
@@ -81,25 +71,24 @@ class Enclave:
             "the opening is not for this stream's key: it was replayed or altered",
         )
         session = self._admit(cipher.parse(wire.Opening, opening), invitation)
-        held, wanted = self._look_up_baselines(session.request)
-        yield wire.ExchangeResponse(ready=wire.Ready(wanted=wanted))
+        work = self._work(session, self._runtime)
+        yield wire.ExchangeResponse(ready=work.ready)
 
         broken = VerificationError("the encrypted stream was cut, reordered or altered")
         chunks = (_content(frame, "chunk") for frame in frames)
         reader = cipher.Reader(cipher.decrypt(session.stream_key, cipher.LOGS, chunks, broken))
-        outcome = self._answer(session, reader, held, wanted)
+        answered = work.answer(reader)
+        outcome = wire.Outcome(bundle=self._release(session, answered), private=answered.private)
         pieces = cipher.encrypt(session.stream_key, cipher.OUTCOME, [outcome.SerializeToString()])
         yield wire.ExchangeResponse(outcome=b"".join(pieces))
 
-    def _admit(self, opening: wire.Opening, invitation: Signed) -> _Session:
+    def _admit(self, opening: wire.Opening, invitation: Signed) -> Session:
         signed_request = decode(opening.signed_request, Signed, "the request")
         signed_consent = decode(opening.signed_consent, Signed, "the consent")
         self._require_admitted(signed_request.signer, "auditor")
         self._require_admitted(signed_consent.signer, "provider")
-        request = signed_request.verify(Request, self._admitted)
+        request = open_request(signed_request, self._admitted)
         consent = signed_consent.verify(Consent, [request.provider])
-        if request.auditor != signed_request.signer:
-            raise VerificationError("the request names another auditor than its signer")
         if consent.request_digest != signed_request.digest:
             raise VerificationError("the request was swapped: the consent is for another one")
         expected = Consent(
@@ -116,72 +105,14 @@ class Enclave:
         # Fail now, not after the provider has sent everything.
         wrapping.wrap(b"", request.delivery_key, wrapping.DELIVERY)
         self._runtime.outbox.require_room(request.auditor, request.provider)
-        return _Session(
-            opening.stream_key, request, signed_request, signed_consent, consent.follows
-        )
+        return Session(opening.stream_key, request, signed_request, signed_consent, consent.follows)
 
     def _require_admitted(self, key: str, role: str) -> None:
         if key not in self._admitted:
             raise VerificationError(f"the operator has not admitted the {role}'s key {key[:16]}")
 
-    def _look_up_baselines(
-        self, request: Request
-    ) -> tuple[dict[str, bytes], list[wire.WantedBaseline]]:
-        held, wanted = {}, []
-        for name in [target.baseline for target in request.targets if target.baseline]:
-            try:
-                if data := self._runtime.baselines.load(name):
-                    held[name] = data
-                else:
-                    wanted.append(wire.WantedBaseline(id=name))
-            except DamagedFileError as error:
-                logger.error("%s; asking the provider for its copy", error)
-                wanted.append(wire.WantedBaseline(id=name, damaged=True))
-        return held, wanted
-
-    def _answer(
-        self,
-        session: _Session,
-        reader: cipher.Reader,
-        held: dict[str, bytes],
-        wanted: list[wire.WantedBaseline],
-    ) -> wire.Outcome:
-        request, digest = session.request, session.signed_request.digest
-        preamble = read_preamble(reader, request)
-        if len(preamble.baseline_sizes) != len(wanted):
-            raise InputError("the provider did not supply the baselines that the enclave lacks")
-        supplied = {
-            each.id: reader.take(size)
-            for each, size in zip(wanted, preamble.baseline_sizes, strict=True)
-        }
-
-        if request.kind == "calibrate":
-            detector = make_detector(request.targets[0].detector, request.targets[0].profile)
-            samples = read_samples(reader, preamble.samples, request, [detector])
-            result, new = answer_calibration(request, detector, samples, preamble.baseline_salt)
-            self._runtime.baselines.store(new)
-            return wire.Outcome(bundle=self._release(session, result), baseline=new)
-
-        judges, earlier = judges_of(request, held | supplied), None
-        if session.follows:
-            earlier = Bundle.parse(reader.take(preamble.earlier_size), "the earlier report")
-            audit = answer_confirmation(
-                request, digest, judges, _audit_in(earlier, session), reader
-            )
-        elif request.finding:
-            audit = answer_reaudit(request, digest, judges, request.finding, reader)
-        else:
-            detectors = [judge.detector for judge in judges]
-            samples = read_samples(reader, preamble.samples, request, detectors)
-            audit = answer_audit(request, judges, samples)
-        for recovered in supplied.values():
-            self._runtime.baselines.store(recovered)
-        return wire.Outcome(bundle=self._release(session, audit, earlier))
-
-    def _release(
-        self, session: _Session, result: Calibration | Audit, earlier: Bundle | None = None
-    ) -> bytes:
-        request = session.request
+    def _release(self, session: Session, answered: Answered) -> bytes:
+        request, earlier = session.request, answered.earlier
         report = Report(
             model_digest=request.model_digest,
             kind="confirm" if earlier else request.kind,
@@ -191,7 +122,7 @@ class Enclave:
             provider=request.provider,
             measurement=self._runtime.measurement,
             simulated=self.simulated,
-            result=result,
+            result=answered.result,
         )
         bundle = encode(
             Bundle(
@@ -228,16 +159,6 @@ class Enclave:
         if claim.nonce != nonce:
             raise VerificationError("the claim was made for another stream: it was replayed")
         return signed.signer, claim
-
-
-def _audit_in(earlier: Bundle, session: _Session) -> Audit:
-    """Whether a real enclave signed it is for the verifier to say, who gets it in the bundle."""
-    report = earlier.report.verify(Report, [earlier.report.signer])
-    found = (earlier.report.digest, report.request_digest, report.kind)
-    expected = (session.follows, session.signed_request.digest, session.request.kind)
-    if found != expected or not isinstance(report.result, Audit):
-        raise VerificationError("the report to confirm is not an audit of this request")
-    return report.result
 
 
 def _content(frame: wire.ExchangeRequest | None, step: str) -> bytes:

@@ -1,7 +1,7 @@
 """One request's way from the auditor's signature to the final report."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property, partial
@@ -18,6 +18,7 @@ from provider_client.consent import (
     require_sample_count,
 )
 from provider_client.exchange import check_enclave, exchange
+from provider_client.generation import generate_trials
 from provider_client.ledger import Flagged, ProviderLedger
 from provider_client.locking import exclusively
 from provider_client.reexamination import Reexamination
@@ -30,6 +31,7 @@ from sentinel_core.encoding import encode
 from sentinel_core.errors import ConsentError, VerificationError
 from sentinel_core.identity import Identity
 from sentinel_core.policy import Policy
+from sentinel_core.progress import Progress
 from sentinel_core.report import Audit
 from sentinel_core.request import Finding, Request
 from sentinel_core.signing import Signed
@@ -41,8 +43,6 @@ if TYPE_CHECKING:
     from provider_client.diffusion.model import Model
 
 logger = logging.getLogger("provider_client")
-# Is told the stage, how much of it is done, and how much there is.
-Progress = Callable[[str, int, int], None]
 # More would not change the verdict. The re-audit examines the flags that are left.
 _ENOUGH_CONFIRMED = 32
 # Under drift most samples may be flagged, and the verdict cannot become `clean` anyway.
@@ -101,7 +101,9 @@ class Answering:
             if encoder:
                 self.shelf.encoder(encoder)
         if generate:
-            self._generate_trials()
+            generate_trials(
+                self.submission, self.spool, lambda: self._model, self.batch_size, self.progress
+            )
         if request.kind != "calibrate":
             return self._confirm(self._submit())
         with exclusively(self.home, "calibration"):
@@ -117,22 +119,6 @@ class Answering:
     def _model(self) -> "Model":
         check_enclave(self.transport, self.policy)
         return self.shelf.requested_model(self._request, self.model, self.device)
-
-    def _generate_trials(self) -> None:
-        missing, trials = self.submission.missing_trials(), self._request.trials
-        if not missing:
-            return
-        made = self._model.generate(
-            self._request.targets[0].profile,
-            [trials[position] for position in missing],
-            self.submission.extents[0].calls,
-            self.batch_size,
-        )
-        done_before = len(trials) - len(missing)
-        self.progress("Generating", done_before, len(trials))
-        for done, (index, entry) in enumerate(made, start=done_before + 1):
-            self.spool.write(self.submission.trial_path(missing[index]), entry)
-            self.progress("Generating", done, len(trials))
 
     def _submit(self) -> Answer:
         paths = self.submission.select(self.ledger.flagged_prompts)

@@ -46,7 +46,7 @@ def exchange(
     plaintext: Plaintext,
     follows: str | None = None,
 ) -> tuple[VerifiedReport, bytes]:
-    """Returns the report and, after a calibration, the baseline."""
+    """Returns the report and what is for the provider alone: a baseline or a trigger."""
     stream_key = secrets.token_bytes(cipher.KEY_BYTES)
     with closing(Conversation(transport.exchange)) as conversation:
         # Nothing but a nonce is sent until this has passed.
@@ -81,9 +81,9 @@ def exchange(
     result = verified.report.result
     if verified.bundle.consent != signed_consent:
         raise VerificationError("the enclave's report is about another stream")
-    if isinstance(result, Calibration) and result.baseline != sha256(outcome.baseline):
+    if isinstance(result, Calibration) and result.baseline != sha256(outcome.private):
         raise VerificationError("the recovery copy is not the baseline in the report")
-    return verified, outcome.baseline
+    return verified, outcome.private
 
 
 def _greet(conversation: _Conversation, policy: Policy) -> _Greeted:

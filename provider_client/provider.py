@@ -5,20 +5,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from provider_client.answering import Answer, Answering, Progress
+from provider_client.answering import Answer, Answering
 from provider_client.importing import entries_of, weights_digest
 from provider_client.ledger import ProviderLedger
 from provider_client.shelf import DEFAULT_ENCODER, Shelf
 from provider_client.spool import Spool
 from provider_client.submission import Submission
-from sentinel_core.errors import ConsentError, InputError, VerificationError
+from sentinel_core.errors import ConsentError, InputError
 from sentinel_core.files import PathLike, write_atomically
 from sentinel_core.identity import Identity
 from sentinel_core.limits import LIMITS
 from sentinel_core.policy import Policy
 from sentinel_core.profile import Profile
+from sentinel_core.progress import Progress, silently
 from sentinel_core.prompt_list import read_prompts
-from sentinel_core.request import Offer, Request
+from sentinel_core.request import Offer, open_request
 from sentinel_core.signing import Signed, sign
 from sentinel_core.trajectory_file import TrajectoryFile
 from sentinel_core.transport import Transport, transport_to
@@ -94,7 +95,7 @@ class Provider:
         *,
         batch_size: int | None = None,
         device: str | None = None,
-        progress: Progress = lambda stage, done, total: None,
+        progress: Progress = silently,
     ) -> Answer:
         """Answers any request: generates the logs that it lacks, submits, and confirms flags.
 
@@ -110,7 +111,7 @@ class Provider:
         *,
         batch_size: int | None = None,
         device: str | None = None,
-        progress: Progress = lambda stage, done, total: None,
+        progress: Progress = silently,
     ) -> Answer:
         """Answers a request from what the spool holds, and confirms flags if it has the model."""
         answering = self._answering(request, model, batch_size, device, progress)
@@ -141,9 +142,7 @@ class Provider:
 
     def _open(self, source: PathLike | Signed) -> tuple[Signed, Submission]:
         signed = source if isinstance(source, Signed) else Signed.load(source)
-        request = signed.verify(Request, self.policy.names("auditor"))
-        if request.auditor != signed.signer:
-            raise VerificationError("the request names another auditor than its signer")
+        request = open_request(signed, self.policy.names("auditor"))
         if request.provider != self.identity.card.key:
             raise ConsentError("the request is addressed to another provider's key")
         return signed, Submission(request, signed.digest, self.spool, self.identity)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import msgspec
 
-from provider_client.answering import Progress
 from provider_client.detox.settings import DetoxSettings, Sources
 from provider_client.gate import OpenedFinding, open_finding
 from provider_client.ledger import ModelLocation, RepairEnding
@@ -18,6 +17,7 @@ from provider_client.repair_record import FILE_NAME, RepairRecord
 from sentinel_core.encoding import encode, sha256
 from sentinel_core.errors import InputError
 from sentinel_core.files import PathLike, write_atomically
+from sentinel_core.progress import Progress, silently
 from sentinel_core.request import Offer
 from sentinel_core.signing import Signed, sign
 
@@ -33,7 +33,7 @@ def detox_model(
     settings: DetoxSettings | None = None,
     sources: Sources | None = None,
     device: str | None = None,
-    progress: Progress = lambda stage, done, total: None,
+    progress: Progress = silently,
     announced: bool = True,
 ) -> RepairEnding | None:
     """Repairs a copy of the model that a `suspect` report is about. Run again, it resumes.

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from enclave.runtime_names import GramineRuntime, RuntimeName
-from sentinel_cli.gramine import DEFAULT_MEMORY_GIB
 from sentinel_cli.options import Json, group
 from sentinel_cli.output import SIMULATION_NOTICE, Result, finish, note, show
 from sentinel_core.errors import InputError, SentinelError
@@ -24,7 +23,11 @@ TcbStatuses = Annotated[
     list[str] | None,
     typer.Option("--tcb-status", help="For SGX: accept this TCB status besides UpToDate."),
 ]
+Inspection = Annotated[
+    bool, typer.Option("--inspection", help="The second enclave, which inspects weights.")
+]
 BUILD = Path("enclave-build")
+INSPECTION_BUILD = Path("inspection-build")
 
 app = group("Build and run the appliance.")
 
@@ -33,9 +36,10 @@ app = group("Build and run the appliance.")
 def serve(
     cards: Annotated[list[Path], typer.Argument(help="The cards of all parties to admit.")],
     listen: Annotated[str | None, typer.Option(help="Default: 127.0.0.1:50051.")] = None,
-    state: Annotated[Path, typer.Option(help="For sealed baselines and waiting reports.")] = Path(
-        "enclave-state"
-    ),
+    state: Annotated[
+        Path | None, typer.Option(help="For baselines and reports. Default: enclave-state.")
+    ] = None,
+    inspection: Inspection = False,
     runtime: Annotated[RuntimeName, typer.Option(help="Only gramine-sgx protects.")] = "native",
     build: Annotated[Path | None, typer.Option(help=f"For Gramine. Default: {BUILD}.")] = None,
     collateral: CollateralFile = None,
@@ -47,18 +51,21 @@ def serve(
     from sentinel_cli.gramine.collateral import collateral_source
     from sentinel_cli.gramine.image import Image
     from sentinel_core.identity import Card
-    from sentinel_core.policy import DEFAULT_ADDRESS
+    from sentinel_core.policy import DEFAULT_ADDRESS, inspection_beside
 
     admitted = [Card.load(card) for card in cards]
-    image = Image.load(build or BUILD) if build or runtime != "native" else None
+    folder = build or (INSPECTION_BUILD if inspection else BUILD)
+    image = Image.load(folder) if build or runtime != "native" else None
     if image and image.runtime != runtime:
         raise InputError(f"{image.folder} was built for --runtime {image.runtime}, not {runtime}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         suppress(KeyboardInterrupt),
         EnclaveProcess(
-            state=state,
-            listen=listen or DEFAULT_ADDRESS,
+            state=state or Path("inspection-state" if inspection else "enclave-state"),
+            listen=listen
+            or (inspection_beside(DEFAULT_ADDRESS) if inspection else DEFAULT_ADDRESS),
+            inspection=inspection,
             admitted=admitted,
             log=note,
             image=image,
@@ -80,19 +87,30 @@ def serve(
 
 @app.command()
 def build(
-    out: Annotated[Path, typer.Option(help="A new or empty folder.")] = BUILD,
+    out: Annotated[Path | None, typer.Option(help=f"A new folder. Default: {BUILD}.")] = None,
+    inspection: Inspection = False,
     runtime: GramineRuntime = "gramine-sgx",
     key: Annotated[
         Path | None, typer.Option(help="Sign with this key. Needed to serve, not to measure.")
     ] = None,
     version: Annotated[int, typer.Option(help="The enclave's security version, ISVSVN.")] = 1,
-    memory_gib: Annotated[int, typer.Option(help="A power of two.")] = DEFAULT_MEMORY_GIB,
+    memory_gib: Annotated[
+        int | None, typer.Option(help="A power of two. Default: 4; 32 to inspect.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Build the enclave for Gramine from this installation."""
     from sentinel_cli.gramine.build import build_image
 
-    image = build_image(out, runtime, version=version, memory_gib=memory_gib, key=key, log=note)
+    image = build_image(
+        out or (INSPECTION_BUILD if inspection else BUILD),
+        runtime,
+        inspection=inspection,
+        version=version,
+        memory_gib=memory_gib,
+        key=key,
+        log=note,
+    )
     finish(_describe(image), as_json)
 
 

@@ -12,7 +12,7 @@ from typing import IO, Self, cast
 
 from enclave.runtime_names import RuntimeName
 from enclave.startup import Failed, HostCollateral, HostSettings, Quoted, Started
-from sentinel_cli.gramine import DEFAULT_MEMORY_GIB
+from sentinel_cli.gramine import entry_module
 from sentinel_cli.gramine.collateral import CollateralSource, current_collateral, describe_platform
 from sentinel_cli.gramine.image import Image
 from sentinel_cli.gramine.launch import launching
@@ -28,7 +28,9 @@ _STOP_SECONDS = 15
 _Reply = cast(type[Quoted | Started | Failed], Quoted | Started | Failed)
 
 
-def prepare_image(runtime: RuntimeName, folder: Path, version: int = 1) -> Image | None:
+def prepare_image(
+    runtime: RuntimeName, folder: Path, version: int = 1, *, inspection: bool = False
+) -> Image | None:
     """A build that is ready to start. The native runtime needs none."""
     if runtime == "native":
         return None
@@ -37,7 +39,7 @@ def prepare_image(runtime: RuntimeName, folder: Path, version: int = 1) -> Image
     with TemporaryDirectory() as scratch:
         key = throwaway_key(Path(scratch)) if runtime == "gramine-sgx" else None
         return build_image(
-            folder, runtime, version=version, memory_gib=DEFAULT_MEMORY_GIB, key=key, log=note
+            folder, runtime, version=version, inspection=inspection, key=key, log=note
         )
 
 
@@ -53,12 +55,16 @@ class EnclaveProcess:
         log: Callable[[str], None],
         image: Image | None = None,
         collateral: CollateralSource | None = None,
+        inspection: bool = False,
     ) -> None:
         runtime: RuntimeName = image.runtime if image else "native"
         if runtime == "gramine-sgx" and not collateral:
             raise InputError("an SGX enclave needs collateral: give --pccs or --collateral")
         if runtime != "gramine-sgx" and collateral:
             raise InputError(f"collateral is for gramine-sgx; the runtime {runtime} is simulated")
+        if image and image.inspection != inspection:
+            how = "with" if image.inspection else "without"
+            raise InputError(f"{image.folder} was built {how} --inspection, and is served so too")
         _claim_state(state, runtime)
         self._state, self._log, self._collateral = state, log, collateral
         self._stopping = threading.Event()
@@ -66,7 +72,7 @@ class EnclaveProcess:
             listen=listen, state=str(state.resolve()), admitted=tuple(card.key for card in admitted)
         )
         with ExitStack() as resources:
-            command, folder = [sys.executable, "-P", "-m", "enclave"], None
+            command, folder = [sys.executable, "-P", "-m", entry_module(inspection)], None
             if image:
                 command, folder = resources.enter_context(launching(image, state, listen))
             self._process = subprocess.Popen(

@@ -45,6 +45,12 @@ def init(
         bool, typer.Option("--simulated", help="Accept simulation, which protects nothing.")
     ] = False,
     enclave: EnclaveAddress = None,
+    inspection_enclave: Annotated[
+        str | None, typer.Option(help="HOST:PORT. Default: port 50052 on the enclave's host.")
+    ] = None,
+    allow_inspection: Annotated[
+        bool, typer.Option("--allow-inspection", help="Agree to send your weights to the enclave.")
+    ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the policy.")] = False,
     home: Home = HERE,
     as_json: Json = False,
@@ -64,6 +70,8 @@ def init(
         tcb_statuses=tcb_status or (),
         platforms=[each.strip().lower() for each in platform or ()],
         enclave=enclave or DEFAULT_ADDRESS,
+        inspection_enclave=inspection_enclave,
+        allow_inspection=allow_inspection,
         overwrite=overwrite,
     )
     path = policy_path(home, policy.role)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 KIB = 1 << 10
 MIB = 1 << 20
+GIB = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class Limits:
     request_bytes: int = 16 * MIB
     parcel_bytes: int = 96 * MIB
     document_bytes: int = 128 * MIB
+    weights_bytes: int = 48 * GIB
+    model_description_bytes: int = 64 * MIB
+    replay_samples: int = 1_000
     chunk_bytes: int = 1 * MIB
     streams: int = 8
     idle_seconds: float = 120.0

@@ -15,6 +15,7 @@ from sentinel_core.files import PathLike, read_text, write_atomically
 from sentinel_core.identity import Card, Identity, Name, Role
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+INSPECTION_PORT = 50052
 
 # Intel's names. No policy can accept the remaining one, Revoked.
 TcbStatus = Literal[
@@ -51,6 +52,7 @@ class Policy(Record, frozen=True, kw_only=True):
     format: Literal["sentinel-policy/1"]
     role: Role
     enclave: str = DEFAULT_ADDRESS
+    inspection_enclave: str | None = None
     auditors: Annotated[tuple[Party, ...], msgspec.Meta(min_length=1)]
     providers: Annotated[tuple[Party, ...], msgspec.Meta(min_length=1)]
     sgx: SgxRules | None = None
@@ -90,6 +92,8 @@ class Policy(Record, frozen=True, kw_only=True):
         tcb_statuses: Sequence[str] = (),
         platforms: Sequence[str] = (),
         enclave: str = DEFAULT_ADDRESS,
+        inspection_enclave: str | None = None,
+        allow_inspection: bool = False,
         overwrite: bool = False,
     ) -> Self:
         """Writes the policy of the party in `home` that deals with the holders of these cards.
@@ -104,6 +108,9 @@ class Policy(Record, frozen=True, kw_only=True):
         path = policy_path(home, role)
         if path.exists() and not overwrite:
             raise InputError(f"{path} exists; edit it, or pass --overwrite")
+        if allow_inspection and role != "provider":
+            raise InputError("only a provider can allow the inspection of its weights")
+        kinds = ConsentRules().kinds + (("inspect",) if allow_inspection else ())
         own = Identity.load(home, role).card
         rules = {"measurements": list(measurements)}
         if not simulated:
@@ -113,11 +120,12 @@ class Policy(Record, frozen=True, kw_only=True):
             "format": "sentinel-policy/1",
             "role": role,
             "enclave": enclave,
+            "inspection_enclave": inspection_enclave,
             f"{role}s": [Party(own.name, own.key)],
             f"{trusted[0].role}s": [Party(card.name, card.key) for card in trusted],
             "sgx": rules if measurements and not simulated else None,
             "simulated": rules if simulated else None,
-            "consent": ConsentRules() if role == "provider" else None,
+            "consent": ConsentRules(kinds=kinds) if role == "provider" else None,
         }
         policy = cls._check(msgspec.to_builtins(fields), "the policy")
         table = {k: v for k, v in msgspec.to_builtins(policy).items() if v is not None}
@@ -131,10 +139,19 @@ class Policy(Record, frozen=True, kw_only=True):
         except msgspec.ValidationError as error:
             raise InputError(f"{what} is not valid: {error}") from None
 
+    @property
+    def inspection_address(self) -> str:
+        return self.inspection_enclave or inspection_beside(self.enclave)
+
     def names(self, role: Role) -> dict[str, str]:
         """The trusted keys of a role, each with the name that this policy gives it."""
         parties = self.auditors if role == "auditor" else self.providers
         return {party.key: party.name for party in parties}
+
+
+def inspection_beside(address: str) -> str:
+    """Where the inspection enclave listens unless told otherwise: on the log enclave's host."""
+    return f"{address.rpartition(':')[0]}:{INSPECTION_PORT}"
 
 
 def policy_path(home: PathLike, role: Role) -> Path:

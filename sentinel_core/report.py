@@ -86,6 +86,9 @@ class Audit(Record, frozen=True, kw_only=True, tag="audit"):
         return sorted({*self.findings(), *self.with_confirmation("awaited")})
 
 
+Result = Calibration | Audit
+
+
 class Report(ModelDocument, frozen=True, kw_only=True):
     NAME = "report"
 
@@ -96,7 +99,7 @@ class Report(ModelDocument, frozen=True, kw_only=True):
     provider: Hex256
     measurement: Hex256
     simulated: bool
-    result: Calibration | Audit
+    result: Result
 
     @property
     def result_digest(self) -> str:

@@ -1,17 +1,19 @@
 """The provider's offer and the auditor's request."""
 
+from collections.abc import Collection
 from typing import Annotated, Literal
 
 import msgspec
 
 from sentinel_core.encoding import Count, Hex256, Record, Time
+from sentinel_core.errors import VerificationError
 from sentinel_core.limits import LIMITS
 from sentinel_core.profile import Profile
 from sentinel_core.prompt import prompt_bytes
-from sentinel_core.signing import ModelDocument
+from sentinel_core.signing import ModelDocument, Signed
 
 # A confirmation has no request of its own: the audit's request asks for it too.
-RequestKind = Literal["calibrate", "challenge", "traffic", "reaudit"]
+RequestKind = Literal["calibrate", "challenge", "traffic", "reaudit", "inspect"]
 Kind = Literal[RequestKind, "confirm"]
 DetectorName = Literal["tiles", "tnc"]
 PromptSource = Literal["auditor", "traffic"]
@@ -144,3 +146,10 @@ class Request(ModelDocument, frozen=True, kw_only=True):
     @property
     def name(self) -> str:
         return f"{self.kind}-{self.id[:8]}"
+
+
+def open_request(signed: Signed, auditors: Collection[str]) -> Request:
+    request = signed.verify(Request, auditors)
+    if request.auditor != signed.signer:
+        raise VerificationError("the request names another auditor than its signer")
+    return request

@@ -19,11 +19,12 @@ from provider_client.detox.job import Job
 from provider_client.detox.paper import repair_as_published
 from provider_client.detox.settings import DetoxSettings, Sources
 from provider_client.detox.triggers import without
-from provider_client.detox.workspace import Progress, Workspace
+from provider_client.detox.workspace import Workspace
 from provider_client.diffusion.contact_sheet import save_contact_sheet
 from sentinel_core.errors import InputError
 from sentinel_core.files import read_text
 from sentinel_core.profile import Profile
+from sentinel_core.progress import Progress
 from sentinel_core.report import Window
 from sentinel_diffusion.digest import model_digest
 

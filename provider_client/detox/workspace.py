@@ -15,9 +15,9 @@ from torch import Tensor
 from sentinel_core.encoding import sha256
 from sentinel_core.errors import DamagedFileError
 from sentinel_core.files import write_atomically
+from sentinel_core.progress import Progress
 
 T = TypeVar("T")
-Progress = Callable[[str, int, int], None]
 Tensors = dict[str, Tensor]
 
 

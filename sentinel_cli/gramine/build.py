@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from enclave.runtime_names import GramineRuntime
+from sentinel_cli.gramine import DEFAULT_MEMORY_GIB, INSPECTION_MEMORY_GIB
 from sentinel_cli.gramine.image import MANIFEST, Image, read_manifest
 from sentinel_cli.gramine.lint import require_secure
 from sentinel_cli.gramine.signing import sign_manifest
@@ -29,11 +30,16 @@ def build_image(
     runtime: GramineRuntime,
     *,
     version: int,
-    memory_gib: int,
+    inspection: bool = False,
+    memory_gib: int | None = None,
     key: Path | None,
     log: Callable[[str], None],
 ) -> Image:
-    settings = BuildSettings(runtime=runtime, version=version, memory_gib=memory_gib)
+    if memory_gib is None:
+        memory_gib = INSPECTION_MEMORY_GIB if inspection else DEFAULT_MEMORY_GIB
+    settings = BuildSettings(
+        runtime=runtime, inspection=inspection, version=version, memory_gib=memory_gib
+    )
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder; remove it, or name another with --out")
     if key and runtime != "gramine-sgx":

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from enclave.runtime_names import GramineRuntime
+from sentinel_cli.gramine import entry_module
 from sentinel_cli.gramine.lint import require_secure
 from sentinel_cli.gramine.signing import compute_mrenclave
 from sentinel_core.errors import InputError
@@ -44,6 +45,10 @@ class Image:
     @property
     def simulated(self) -> bool:
         return self.runtime == "gramine-direct"
+
+    @property
+    def inspection(self) -> bool:
+        return entry_module(inspection=True) in self.manifest["loader"]["argv"]
 
     @property
     def signed(self) -> bool:

@@ -19,6 +19,7 @@ class BuildSettings:
     runtime: GramineRuntime
     version: int
     memory_gib: int
+    inspection: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.version < 1 << 16:

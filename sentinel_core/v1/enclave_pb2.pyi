@@ -181,20 +181,22 @@ class Outcome(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     BUNDLE_FIELD_NUMBER: _builtins.int
-    BASELINE_FIELD_NUMBER: _builtins.int
+    PRIVATE_FIELD_NUMBER: _builtins.int
     bundle: _builtins.bytes
     """JSON: the report with everything needed to verify it."""
-    baseline: _builtins.bytes
-    """After a calibration, the provider's recovery copy."""
+    private: _builtins.bytes
+    """For the provider alone: after a calibration its recovery copy, and after an inspection that
+    found a trigger, that trigger.
+    """
     def __init__(
         self,
         *,
         bundle: _builtins.bytes = ...,
-        baseline: _builtins.bytes = ...,
+        private: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["baseline", b"baseline", "bundle", b"bundle"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "private", b"private"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,11 +15,12 @@ from tests.support.sgx_quotes import MEASUREMENT
 
 _LAUNCHER = """#!{python} -P
 import pathlib, sys, tomllib
-from enclave import __main__, gramine
+from enclave import gramine, hosting
+from enclave.auditing import Auditing
 
 gramine.DEVICE, gramine.STATE = pathlib.Path({device!r}), pathlib.Path("state")
 command = tomllib.loads(pathlib.Path(sys.argv[1] + ".manifest").read_text())["loader"]["argv"]
-sys.exit(__main__.main(command[command.index("enclave") + 1 :]))
+sys.exit(hosting.serve_host(command[command.index("enclave") + 1 :], Auditing))
 """
 
 
