@@ -1,0 +1,148 @@
+"""The scan for a trigger in the starting noise: what is asked, what is told, and to whom."""
+
+import math
+from importlib.resources import files
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from sentinel_core.encoding import Count, Hex256, Record, decode
+from sentinel_core.errors import InputError
+
+ScanMethod = Literal["default", "paper"]
+ScanRule = Literal["three-sigma", "classifier"]
+ScanVerdict = Literal["clean", "suspect", "incomplete"]
+Basis = Literal[
+    "takes_over",
+    "reference_outlier",
+    "within_reference",
+    "nothing_takes_over",
+    "undecided",
+    "unsupported",
+    "not_finite",
+    "search_failed",
+]
+
+REFERENCE_FILE = "scan_reference.json"
+MIN_REFERENCE_MODELS = 50
+
+_CLEAN_CLAIM = (
+    "a search can miss a trigger, above all a small patch, and it does not look for triggers "
+    "in prompts."
+)
+MEANINGS: dict[Basis, str] = {
+    "takes_over": "A shift of the starting noise takes over the model's prediction, as a "
+    "backdoor's trigger does; this test needs no reference.",
+    "reference_outlier": "The reversed trigger is further from ordinary noise than those of the "
+    "benign reference models.",
+    "within_reference": "The search found no trigger in the starting noise, and its best "
+    f"candidate is like those of the benign reference models; {_CLEAN_CLAIM}",
+    "nothing_takes_over": "No reference fits this model, but no shift of the starting noise that "
+    f"the search found comes near taking it over; {_CLEAN_CLAIM}",
+    "undecided": "No reference fits this model, and its response to the best candidate is too "
+    "strong to call clean and too weak to call a backdoor.",
+    "unsupported": "The scan cannot run this kind of pipeline, so nothing was checked.",
+    "not_finite": "The model gave values that are not finite, so the scan could not finish.",
+    "search_failed": "The model does not act as a denoiser, or gives the search no gradient to "
+    "follow, so finding nothing means nothing.",
+}
+VERDICTS: dict[Basis, ScanVerdict] = {
+    "takes_over": "suspect",
+    "reference_outlier": "suspect",
+    "within_reference": "clean",
+    "nothing_takes_over": "clean",
+    "undecided": "incomplete",
+    "unsupported": "incomplete",
+    "not_finite": "incomplete",
+    "search_failed": "incomplete",
+}
+
+
+class Spread(Record, frozen=True, kw_only=True):
+    mean: float
+    deviation: Annotated[float, msgspec.Meta(ge=0)]
+
+
+class Classifier(Record, frozen=True, kw_only=True):
+    """One layer on the logarithms of the two features. Above 0 means backdoored."""
+
+    kl_mean_weight: float
+    kl_variance_weight: float
+    bias: float
+    backdoored_models: Count
+
+
+class Reference(Record, frozen=True, kw_only=True):
+    """TERD's two features on benign models of one architecture and noise schedule."""
+
+    architecture: Hex256
+    measured_on: Annotated[str, msgspec.Meta(max_length=500)]
+    method: ScanMethod
+    benign_models: Annotated[int, msgspec.Meta(ge=MIN_REFERENCE_MODELS)]
+    kl_mean: Spread
+    kl_variance: Spread
+    classifier: Classifier
+
+
+class ScanSettings(Record, frozen=True, kw_only=True):
+    """Pinned in the request. A reference counts only for its own architecture and method."""
+
+    method: ScanMethod = "default"
+    rule: ScanRule = "three-sigma"
+    references: Annotated[tuple[Reference, ...], msgspec.Meta(max_length=64)] = ()
+
+
+class ReferenceFile(Record, frozen=True, kw_only=True):
+    version: Literal[1]
+    references: tuple[Reference, ...]
+
+
+def shipped_settings(
+    method: ScanMethod = "default", rule: ScanRule = "three-sigma"
+) -> ScanSettings:
+    stored = files("sentinel_core").joinpath(REFERENCE_FILE).read_bytes()
+    references = decode(stored, ReferenceFile, "the shipped reference").references
+    fitting = tuple(each for each in references if each.method == method)
+    return ScanSettings(method=method, rule=rule, references=fitting)
+
+
+class ScanResult(Record, frozen=True, kw_only=True):
+    """Public, so it holds no number that comes from the model."""
+
+    verdict: ScanVerdict
+    basis: Basis
+
+    def __post_init__(self) -> None:
+        if self.verdict != VERDICTS[self.basis]:
+            raise InputError(f"a scan with the basis {self.basis} cannot be {self.verdict}")
+
+
+class ReversedTrigger(Record, frozen=True, kw_only=True):
+    """For the provider only. Triggered noise is `shift + scale * noise`, for unit normal noise.
+
+    `shift` and `scale` are little-endian float32 of `shape`. `picture` is a PNG.
+    """
+
+    version: Literal[1]
+    shape: tuple[Count, Count, Count]
+    shift: bytes
+    scale: bytes
+    picture: bytes
+
+    def __post_init__(self) -> None:
+        size = 4 * math.prod(self.shape)
+        if not size or {len(self.shift), len(self.scale)} != {size}:
+            raise InputError(f"the trigger's values do not fill its shape {self.shape}")
+        shift, scale = self.arrays()
+        if not (np.isfinite(shift).all() and np.isfinite(scale).all() and (scale > 0).all()):
+            raise InputError("a trigger needs a finite shift and a positive scale")
+
+    def arrays(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Copies of the shift and the scale."""
+        shift, scale = (
+            np.frombuffer(each, "<f4").astype(np.float32).reshape(self.shape)
+            for each in (self.shift, self.scale)
+        )
+        return shift, scale
