@@ -4,15 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from blake3 import blake3
 
 from enclave.calibration import prompt_group
 from enclave.detectors.base import Detector, Floats
 from sentinel_core.cipher import Reader
 from sentinel_core.errors import InputError
 from sentinel_core.limits import LIMITS
-from sentinel_core.log import read_log
-from sentinel_core.profile import Profile
+from sentinel_core.log import Log, log_digest, read_log
 from sentinel_core.prompt import SALT_BYTES, commitment
 from sentinel_core.report import UncheckedReason
 from sentinel_core.request import Request
@@ -74,22 +72,18 @@ def read_samples(
         if header.omission in _OMISSIONS:
             yield Absent(committed, _OMISSIONS[header.omission])
         elif header.HasField("target") and header.target < len(detectors):
-            target, digest = header.target, blake3(key=header.salt)
+            target, detector = header.target, detectors[header.target]
             profile = request.targets[target].profile
-            features = measure(reader, profile, detectors[target], header.condition, digest)
+            log = read_log(reader, profile, detector.extent, header.condition)
+            features = measure(detector, log)
             group = prompt_group(header.prompt, features)
-            yield Measured(committed, digest.hexdigest(), target, group, features)
+            yield Measured(committed, log_digest(header.salt, log), target, group, features)
         else:
             raise InputError(f"sample {index} names no profile of this request")
     reader.finish()
 
 
-def measure(
-    reader: Reader, profile: Profile, detector: Detector, condition: bytes, digest: blake3
-) -> Floats:
-    log = read_log(reader, profile, detector.extent, condition)
-    for part in [*log.tensors(), log.condition_bytes()]:
-        digest.update(part)
+def measure(detector: Detector, log: Log) -> Floats:
     # Callers deal with features that are not finite. A warning would tell the host of them.
     with np.errstate(all="ignore"):
         return detector.features(log)

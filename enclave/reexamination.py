@@ -14,6 +14,7 @@ from enclave.verdict import conclude
 from sentinel_core.cipher import Reader
 from sentinel_core.encoding import sha256
 from sentinel_core.errors import InputError, VerificationError
+from sentinel_core.log import log_digest, read_log
 from sentinel_core.prompt import SALT_BYTES, commitment
 from sentinel_core.report import Audit, SampleResult
 from sentinel_core.request import Finding, Request, Suspicion
@@ -126,9 +127,9 @@ def _examine_one(
         if position in features or position >= len(examination.runs):
             raise InputError("the stream holds a run that the examination does not have")
         condition = reader.message(log_pb2.RunHeader).condition
-        features[position] = measure(
-            reader, judge.target.profile, judge.detector, condition, digest
-        )
+        log = read_log(reader, judge.target.profile, judge.detector.extent, condition)
+        digest.update(bytes.fromhex(log_digest(header.salt, log)))
+        features[position] = measure(judge.detector, log)
     ruling = examination.rule(features)
     if ruling is None or ruling.needs:
         return None

@@ -224,5 +224,8 @@ class Answering:
         self, verified: VerifiedReport, flagged: Sequence[Flagged], baseline: bytes = b""
     ) -> Answer:
         self.ledger.store_answer(verified, flagged, baseline)
-        self.spool.discard_request(self.signed.digest)
+        self.spool.discard_runs(self.signed.digest)
+        # An audit's logs stay, since an inspection may ask for them again.
+        if self._request.kind == "calibrate":
+            self.spool.discard_request(self.signed.digest)
         return Answer(verified, verified.save(self.home), flagged, self._recovered)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from provider_client.upkeep import Upkeep
 from sentinel_core import cipher
@@ -26,6 +26,7 @@ from sentinel_core.request import Period
 from sentinel_core.v1 import log_pb2
 
 logger = logging.getLogger("provider_client")
+T = TypeVar("T")
 _CONTEXT = b"sentinel/1 spool"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _READ_BYTES = 128 * 1024
@@ -92,6 +93,9 @@ class Spool:
                     path.parent.mkdir(exist_ok=True)
                     path.touch(mode=0o600)
 
+    def traffic_path(self, name: str) -> Path:
+        return self.folder / "traffic" / name
+
     def traffic(self, period: Period | None = None) -> list[Path]:
         """In order of capture."""
         paths = sorted((self.folder / "traffic").glob("*.log"), key=lambda path: path.name)
@@ -106,10 +110,29 @@ class Spool:
     def run_path(self, request_digest: str, run: bytes) -> Path:
         """Named under a key, so that the name does not confirm a guess at the prompt."""
         name = hmac.new(self._naming_key, run, "sha256").hexdigest()
-        return self.folder / "requests" / request_digest / f"{name}.log"
+        return self.folder / "runs" / request_digest / f"{name}.log"
+
+    def discard_runs(self, request_digest: str) -> None:
+        shutil.rmtree(self.folder / "runs" / request_digest, ignore_errors=True)
 
     def discard_request(self, request_digest: str) -> None:
         shutil.rmtree(self.folder / "requests" / request_digest, ignore_errors=True)
+
+    def keep_note(self, request_digest: str, name: str, content: object) -> None:
+        path = self._note_path(request_digest, name)
+        pieces = cipher.encrypt(self._key, self._context(path), [encode(content)])
+        write_atomically(path, pieces, private=True)
+
+    def note(self, request_digest: str, name: str, kind: type[T]) -> T | None:
+        """None if it is missing or damaged."""
+        path = self._note_path(request_digest, name)
+        try:
+            pieces = cipher.decrypt(
+                self._key, self._context(path), [path.read_bytes()], DamagedFileError()
+            )
+            return decode(b"".join(pieces), kind, str(path))
+        except (FileNotFoundError, DamagedFileError):
+            return None
 
     def write(self, path: Path, entry: Entry) -> None:
         label = entry.label
@@ -145,6 +168,9 @@ class Spool:
                 return entry.label
         except DamagedFileError:
             return None
+
+    def _note_path(self, request_digest: str, name: str) -> Path:
+        return self.folder / "requests" / request_digest / f"{name}.note"
 
     def _context(self, path: Path) -> bytes:
         # The name holds the time or the position, so it is authenticated too.

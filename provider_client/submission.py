@@ -9,19 +9,22 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from enclave.detectors import make_detector
 from provider_client.shelf import Shelf
 from provider_client.spool import Label, Spool, discarded
 from sentinel_core import cipher
 from sentinel_core.errors import DamagedFileError, InputError
 from sentinel_core.identity import Identity
-from sentinel_core.log import Array, Extent, Log
+from sentinel_core.log import Extent, Log
 from sentinel_core.prompt import main_text
 from sentinel_core.request import Request
 from sentinel_core.v1 import log_pb2
 
 logger = logging.getLogger("provider_client")
 _EMBEDDING_BATCH = 64
+_ORDER = "order"
 
 
 class Submission:
@@ -51,14 +54,17 @@ class Submission:
 
     def select(self, flagged_prompts: Callable[[], Collection[bytes]]) -> list[Path]:
         request = self.request
-        if request.trials:
-            if missing := self.missing_trials():
-                raise InputError(
-                    f"the spool lacks {len(missing)} of this request's {len(request.trials)} logs; "
-                    "make them with `sentinel provider run`, or import them with --request"
-                )
-            return [self.trial_path(position) for position in range(len(request.trials))]
-        paths = sorted(self._spool.traffic(request.period), key=lambda p: self.salt(p.name))
+        if missing := self.missing_trials():
+            raise InputError(
+                f"the spool lacks {len(missing)} of this request's {len(request.trials)} logs; "
+                "make them with `sentinel provider run`, or import them with --request"
+            )
+        if sent := self._sent_paths:
+            return sent
+        paths = self._spool.traffic(request.period)
+        if request.samples is None:
+            return paths
+        paths.sort(key=lambda path: self.salt(path.name))
         if request.kind == "calibrate":
             paths = self._calibration_sample(paths, flagged_prompts())
         return sorted(paths[: request.samples], key=lambda path: path.name)
@@ -69,7 +75,7 @@ class Submission:
             return (
                 f"it is from model {label.model_digest[:16]}, not {self.request.model_digest[:16]}"
             )
-        if label.profile.calls < 2:
+        if not label.profile.has_window:
             return "the run has no step in the window"
         return self.request.targets[0].profile.differences(label.profile)
 
@@ -81,6 +87,8 @@ class Submission:
         return None
 
     def plaintext(self, paths: Sequence[Path], shelf: Shelf) -> Iterator[cipher.Bytes]:
+        if self.request.kind == "traffic":
+            self._spool.keep_note(self.digest, _ORDER, [path.name for path in paths])
         unchecked: Counter[str] = Counter()
         for start in range(0, len(paths), _EMBEDDING_BATCH):
             batch = paths[start : start + _EMBEDDING_BATCH]
@@ -89,12 +97,30 @@ class Submission:
                 header = log_pb2.SampleHeader(salt=self.sample_salt(position))
                 log = self._read(path, header, unchecked)
                 if log:
-                    log = replace(log, condition=conditions.get(path, log.condition))
-                    header.condition = log.condition_bytes()
+                    header.condition = conditions.get(path.name) or log.condition_bytes()
                 yield cipher.framed(header)
                 yield from log.tensors() if log else ()
         for cause, count in unchecked.most_common(5):
             logger.warning("%d of %d logs go unchecked: %s", count, len(paths), cause)
+
+    def resend(self, position: int) -> tuple[Label, Log]:
+        """The log at this position of the report, with its samples and the condition as sent."""
+        gone = DamagedFileError(f"the spool no longer holds log {position} of this request")
+        paths = self._sent_paths
+        if not 0 <= position < len(paths):
+            raise gone
+        with self._spool.open(paths[position]) as entry:
+            target = self.target_of(entry.label)
+            if target is None:
+                raise gone
+            log = entry.log(replace(self.extents[target], sample=True))
+        if self._encoders[target]:
+            start = position - position % _EMBEDDING_BATCH
+            condition = self._kept_conditions(paths[start]).get(paths[position].name)
+            if condition is None:
+                raise gone
+            log = replace(log, condition=np.frombuffer(condition, "<f4"))
+        return entry.label, log
 
     def sample_salt(self, position: int) -> bytes:
         return self.salt(f"sample {position}")
@@ -102,21 +128,41 @@ class Submission:
     def salt(self, purpose: str) -> bytes:
         return hmac.digest(self._secret, purpose.encode(), "sha256")
 
-    def _conditions(self, paths: Sequence[Path], shelf: Shelf) -> dict[Path, Array]:
-        encoders = [target.detector.encoder for target in self.request.targets]
-        texts: defaultdict[str, dict[Path, str]] = defaultdict(dict)
-        for path in paths if any(encoders) else ():
-            label = self._spool.label(path)
+    @cached_property
+    def _sent_paths(self) -> list[Path]:
+        """Empty for traffic that has not been sent."""
+        if self.request.trials:
+            return [self.trial_path(position) for position in range(len(self.request.trials))]
+        names = self._spool.note(self.digest, _ORDER, list[str]) or []
+        return [self._spool.traffic_path(name) for name in names]
+
+    @cached_property
+    def _encoders(self) -> list[str | None]:
+        pairs = zip(self.request.targets, self.extents, strict=True)
+        return [target.detector.encoder if extent.condition else None for target, extent in pairs]
+
+    def _kept_conditions(self, first: Path) -> dict[str, bytes]:
+        return self._spool.note(self.digest, f"conditions-{first.stem}", dict[str, bytes]) or {}
+
+    def _conditions(self, batch: Sequence[Path], shelf: Shelf) -> dict[str, bytes]:
+        """By file name. Kept before they are sent, as embedding again would give other bits."""
+        if not any(self._encoders):
+            return {}
+        conditions = self._kept_conditions(batch[0])
+        texts: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        for path in batch:
+            label = None if path.name in conditions else self._spool.label(path)
             target = self.target_of(label) if label else None
-            if label and target is not None and (encoder := encoders[target]):
-                texts[encoder][path] = main_text(label.prompt)
-        return {
-            path: row
-            for encoder, named in texts.items()
-            for path, row in zip(
-                named, shelf.encoder(encoder).embed([*named.values()]), strict=True
+            if label and target is not None and (encoder := self._encoders[target]):
+                texts[encoder][path.name] = main_text(label.prompt)
+        for encoder, named in texts.items():
+            rows = shelf.encoder(encoder).embed([*named.values()])
+            conditions.update(
+                zip(named, (row.astype("<f4").tobytes() for row in rows), strict=True)
             )
-        }
+        if texts:
+            self._spool.keep_note(self.digest, f"conditions-{batch[0].stem}", conditions)
+        return conditions
 
     def _read(
         self, path: Path, header: log_pb2.SampleHeader, unchecked: Counter[str]

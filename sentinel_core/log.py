@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
+from blake3 import blake3
 from numpy.typing import NDArray
 
 from sentinel_core.cipher import Bytes, Reader
@@ -52,6 +53,14 @@ class Extent:
             log.sample[: self.calls] if self.sample and log.sample is not None else None,
             log.condition if self.condition else None,
         )
+
+
+def log_digest(salt: bytes, log: Log) -> str:
+    """What a report says of a log, which has been cut to its detector's extent."""
+    digest = blake3(key=salt)
+    for part in (*log.tensors(), log.condition_bytes()):
+        digest.update(part)
+    return digest.hexdigest()
 
 
 def read_log(reader: Reader, profile: Profile, extent: Extent, condition: bytes) -> Log:

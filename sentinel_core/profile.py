@@ -65,6 +65,11 @@ class Profile(Record, frozen=True, kw_only=True):
         return len(self.timestep)
 
     @property
+    def has_window(self) -> bool:
+        """Whether there is a pair of calls to compare."""
+        return self.calls >= 2
+
+    @property
     def frame_bytes(self) -> int:
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
@@ -94,7 +99,7 @@ class Profile(Record, frozen=True, kw_only=True):
         )
 
     def require_window(self) -> None:
-        if self.calls < 2:
+        if not self.has_window:
             raise InputError(
                 f"the run has no step in the window: the audit compares adjacent steps at "
                 f"timesteps of {WINDOW_FLOOR:g} and above, on a scale of 0 to 1000"

@@ -48,7 +48,7 @@ def _call(original: Callable[..., Any], pipe: Any, /, *args: Any, **kwargs: Any)
     if not spools:
         return original(pipe, *args, **kwargs)
     output, entries = record(pipe, args, kwargs)
-    if entries[0].label.profile.calls < 2:
+    if not entries[0].label.profile.has_window:
         logger.warning("this run has no step in the window, and will show as unchecked")
     for spool in spools.values():
         spool.add_or_mark_lost(entries)
