@@ -2,20 +2,48 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 
 from sentinel_core import wrapping
 from sentinel_core.bundle import Bundle
 from sentinel_core.encoding import encode, sha256
-from sentinel_core.errors import InputError, VerificationError
+from sentinel_core.errors import InputError, RefusedError, TransportError, VerificationError
 from sentinel_core.handshake import Claim
 from sentinel_core.identity import Identity
 from sentinel_core.signing import sign
-from sentinel_core.transport import Conversation, Transport
+from sentinel_core.transport import Conversation, GrpcTransport, Transport, retrying
 from sentinel_core.v1 import enclave_pb2 as wire
+
+
+@dataclass(frozen=True)
+class Collected:
+    """Why each report that stays behind was rejected, and why each replica gave nothing."""
+
+    rejected: list[str]
+    unreachable: list[str]
 
 
 def delivery_key(identity: Identity) -> wrapping.UnwrappingKey:
     return wrapping.UnwrappingKey(identity.derive("delivery", wrapping.SEED_BYTES))
+
+
+def collect_everywhere(
+    transport: Transport, identity: Identity, store: Callable[[Bundle], None]
+) -> Collected:
+    """A report waits on the replica that made it, so each is asked. One may fail, but not all."""
+    replicas = retrying(transport.replicas) if isinstance(transport, GrpcTransport) else {}
+    if not replicas:
+        return Collected(retrying(partial(collect, transport, identity, store)), [])
+    collected = Collected([], [])
+    for name, replica in replicas.items():
+        try:
+            collected.rejected.extend(retrying(partial(collect, replica, identity, store)))
+        except (TransportError, RefusedError) as error:
+            collected.unreachable.append(f"replica {name} may hold further reports: {error}")
+            if len(collected.unreachable) == len(replicas):
+                raise
+    return collected
 
 
 def collect(transport: Transport, identity: Identity, store: Callable[[Bundle], None]) -> list[str]:

@@ -2,71 +2,135 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import grpc
+from grpc_health.v1.health_pb2 import HealthCheckResponse
 
+from enclave.admission import BusyError, Client, Rooms
+from enclave.events import Authenticated, Call, Ended, Ending, serving_tenant
 from enclave.service import Enclave
+from sentinel_core.cipher import parse
 from sentinel_core.errors import InputError, TransportError
-from sentinel_core.limits import LIMITS, MIB
-from sentinel_core.v1 import enclave_pb2_grpc
+from sentinel_core.limits import BUSY, LIMITS, MIB, Limits
+from sentinel_core.v1 import enclave_pb2 as wire
+
+Observer = Callable[[Authenticated | Ended], None]
+
+# The enclave sends these only to a party that has proved an admitted key.
+_FOR_TENANTS = ("ready", "parcel", "end")
+# For health checks, and for telling a client that there is no room.
+_SPARE_THREADS = 8
+_WATCH_SECONDS = 0.1
 
 
-class _Servicer(enclave_pb2_grpc.EnclaveServiceServicer):
-    def __init__(self, enclave: Enclave, idle_seconds: float) -> None:
-        self._enclave = enclave
-        self._idle_seconds = idle_seconds
+class _Shell:
+    def __init__(self, enclave: Enclave, limits: Limits, observe: Observer) -> None:
+        self._enclave, self._limits, self._observe = enclave, limits, observe
+        self.rooms = Rooms(limits)
 
-    def Exchange(self, request_iterator: Any, context: Any) -> Iterator[Any]:
-        return self._serve(self._enclave.exchange, request_iterator, context)
+    def serve(self, call: Call, frames: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        client, began = Client(self._limits, context.cancel), time.monotonic()
+        ending: Ending = "broken"
 
-    def Collect(self, request_iterator: Any, context: Any) -> Iterator[Any]:
-        return self._serve(self._enclave.collect, request_iterator, context)
+        def on_disconnect() -> None:
+            client.gone = True
+            for room in self.rooms.all:
+                room.wake()
 
-    def _serve(
-        self,
-        call: Callable[[Iterator[Any]], Iterator[Any]],
-        frames: Iterator[Any],
-        context: grpc.ServicerContext,
-    ) -> Iterator[Any]:
-        """Cuts off a silent client, which would otherwise hold one of few workers for ever."""
-        last_heard = time.monotonic()
-        done = threading.Event()
+        if not context.add_callback(on_disconnect):
+            return
+        try:
+            self.rooms.strangers.enter(client)
+            ending = yield from self._converse(call, frames, client)
+        except BusyError:
+            ending = "busy"
+            context.abort(grpc.StatusCode.UNAVAILABLE, BUSY)
+        finally:
+            for room in self.rooms.all:
+                room.leave(client)
+            serving_tenant.set(False)
+            self._observe(
+                Ended(
+                    call=call,
+                    ending="too_slow" if client.too_slow else ending,
+                    tenant=client.authenticated,
+                    seconds=round(time.monotonic() - began, 3),
+                    received_bytes=client.bytes,
+                )
+            )
 
-        def heard() -> Iterator[Any]:
-            nonlocal last_heard
-            try:
-                for frame in frames:
-                    last_heard = time.monotonic()
-                    yield frame
-            except grpc.RpcError:
-                raise TransportError("the connection broke") from None
-            # All is in, and the time that the answer takes is not the client's.
-            last_heard = time.monotonic() + self._idle_seconds
+    def _converse(
+        self, call: Call, frames: Iterator[bytes], client: Client
+    ) -> Generator[bytes, None, Ending]:
+        replies: Generator[Any, None, None]
+        if call == "exchange":
+            room = self.rooms.exchanges
+            replies = self._enclave.exchange(_received(frames, wire.ExchangeRequest, client))
+        else:
+            room = self.rooms.collections
+            replies = self._enclave.collect(_received(frames, wire.CollectRequest, client))
+        step = None
+        with closing(replies):
+            for reply in replies:
+                step = reply.WhichOneof("step")
+                if step in _FOR_TENANTS and not client.authenticated:
+                    self.rooms.strangers.leave(client)
+                    client.authenticate()
+                    serving_tenant.set(True)
+                    self._observe(Authenticated(call=call))
+                    room.enter(client)
+                if client.gone:
+                    return "broken"
+                data = reply.SerializeToString()
+                client.start_waiting(len(data))
+                yield data
+                client.stop_waiting()
+        return "refused" if step == "refusal" else "done"
 
-        def watch() -> None:
-            while not done.wait(self._idle_seconds / 10):
-                if time.monotonic() - last_heard > self._idle_seconds:
-                    context.cancel()
 
-        if context.add_callback(done.set):
-            threading.Thread(target=watch, daemon=True).start()
-            for reply in call(heard()):
-                yield reply
-                last_heard = time.monotonic()
+def _received(frames: Iterator[bytes], kind: Any, client: Client) -> Iterator[Any]:
+    while True:
+        client.start_waiting()
+        try:
+            data = next(frames, None)
+        except grpc.RpcError:
+            raise TransportError("the connection broke") from None
+        client.stop_waiting(len(data or b""))
+        if data is None:
+            return
+        yield parse(kind, data)
+
+
+def _health(request: object, context: object) -> bytes:
+    """Does not wait for its request, with which a silent stranger could hold a thread."""
+    return HealthCheckResponse(status=HealthCheckResponse.SERVING).SerializeToString()
 
 
 def start_server(
-    enclave: Enclave, listen: str, *, idle_seconds: float = LIMITS.idle_seconds
+    enclave: Enclave, listen: str, *, limits: Limits = LIMITS, observe: Observer = lambda _: None
 ) -> tuple[grpc.Server, str]:
     """Returns the running server and its address, in which port 0 has become a free port."""
+    shell = _Shell(enclave, limits, observe)
+    threads = len(shell.rooms.all) * (limits.streams + limits.waiting_streams) + _SPARE_THREADS
+    streaming = grpc.stream_stream_rpc_method_handler
+    services: dict[str, dict[str, Any]] = {
+        wire.DESCRIPTOR.services_by_name["EnclaveService"].full_name: {
+            "Exchange": streaming(partial(shell.serve, "exchange")),
+            "Collect": streaming(partial(shell.serve, "collect")),
+        },
+        "grpc.health.v1.Health": {"Check": grpc.stream_unary_rpc_method_handler(_health)},
+    }
     server = grpc.server(
-        ThreadPoolExecutor(LIMITS.streams),
-        maximum_concurrent_rpcs=8 * LIMITS.streams,
+        ThreadPoolExecutor(threads),
+        handlers=[grpc.method_handlers_generic_handler(*each) for each in services.items()],
+        maximum_concurrent_rpcs=threads,
         options=[
-            ("grpc.max_receive_message_length", LIMITS.request_bytes + MIB),
+            ("grpc.max_receive_message_length", limits.request_bytes + MIB),
             # gRPC would otherwise buffer tens of MiB for each stream that is ahead of the detector.
             ("grpc.http2.bdp_probe", 0),
             ("grpc.http2.lookahead_bytes", 4 * MIB),
@@ -75,10 +139,16 @@ def start_server(
             ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
         ],
     )
-    enclave_pb2_grpc.add_EnclaveServiceServicer_to_server(_Servicer(enclave, idle_seconds), server)
     try:
         port = server.add_insecure_port(listen)
     except RuntimeError:
         raise InputError(f"cannot listen on {listen}: it is in use, or not HOST:PORT") from None
     server.start()
+
+    def watch() -> None:
+        # This wait gives True for as long as the server runs.
+        while server.wait_for_termination(_WATCH_SECONDS):
+            shell.rooms.cut_off_slow_clients()
+
+    threading.Thread(target=watch, daemon=True).start()
     return server, f"{listen.rpartition(':')[0]}:{port}"

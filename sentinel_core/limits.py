@@ -28,8 +28,14 @@ class Limits:
     replay_samples: int = 1_000
     chunk_bytes: int = 1 * MIB
     streams: int = 8
+    waiting_streams: int = 16
+    handshake_seconds: float = 30.0
+    crowded_handshake_seconds: float = 2.0
     idle_seconds: float = 120.0
+    slowest_bytes_per_second: int = 64 * KIB
+    attempts: int = 10
     outbox_reports: int = 1_000
 
 
 LIMITS = Limits()
+BUSY = "every place and the queue are taken"

@@ -1,7 +1,7 @@
 """What a party trusts and, for a provider, what it agrees to. One TOML file each."""
 
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -48,6 +48,21 @@ class SgxRules(Record, frozen=True, kw_only=True):
     platforms: tuple[PlatformId, ...] = ()
 
 
+class Tls(Record, frozen=True, kw_only=True, omit_defaults=True):
+    """For a proxy before the enclaves. PEM files, relative to the home.
+
+    Without `ca`, the public authorities are trusted.
+    """
+
+    ca: str | None = None
+    certificate: str | None = None
+    key: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.certificate is None) != (self.key is None):
+            raise ValueError("a client certificate and its key must be given together")
+
+
 class Policy(Record, frozen=True, kw_only=True):
     format: Literal["sentinel-policy/1"]
     role: Role
@@ -58,6 +73,7 @@ class Policy(Record, frozen=True, kw_only=True):
     sgx: SgxRules | None = None
     simulated: SimulatedRules | None = None
     consent: ConsentRules | None = None
+    tls: Tls | None = None
 
     def __post_init__(self) -> None:
         # With both, a host could pick the weaker, or slip a forged baseline under real hardware.
@@ -94,11 +110,12 @@ class Policy(Record, frozen=True, kw_only=True):
         enclave: str = DEFAULT_ADDRESS,
         inspection_enclave: str | None = None,
         allow_inspection: bool = False,
+        tls: Mapping[str, str] | None = None,
         overwrite: bool = False,
     ) -> Self:
         """Writes the policy of the party in `home` that deals with the holders of these cards.
 
-        `tcb_statuses` are accepted besides UpToDate.
+        `tcb_statuses` are accepted besides UpToDate. `tls` holds the fields of `Tls`.
         """
         if simulated and (tcb_statuses or platforms):
             raise InputError("a simulated enclave has no TCB status or platform to check")
@@ -126,6 +143,7 @@ class Policy(Record, frozen=True, kw_only=True):
             "sgx": rules if measurements and not simulated else None,
             "simulated": rules if simulated else None,
             "consent": ConsentRules(kinds=kinds) if role == "provider" else None,
+            "tls": tls,
         }
         policy = cls._check(msgspec.to_builtins(fields), "the policy")
         table = {k: v for k, v in msgspec.to_builtins(policy).items() if v is not None}

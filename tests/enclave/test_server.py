@@ -4,6 +4,7 @@ import pytest
 
 from enclave.server import start_server
 from sentinel_core.errors import InputError, RefusedError, TransportError
+from sentinel_core.limits import Limits
 from sentinel_core.transport import Conversation, GrpcTransport
 from sentinel_core.v1 import enclave_pb2 as wire
 from tests.support.logs import make_logs
@@ -11,7 +12,9 @@ from tests.support.logs import make_logs
 
 @pytest.fixture
 def address(world):
-    server, address = start_server(world.wire.enclave, "127.0.0.1:0", idle_seconds=2)
+    server, address = start_server(
+        world.wire.enclave, "127.0.0.1:0", limits=Limits(handshake_seconds=2)
+    )
     yield address
     server.stop(0).wait()
 

@@ -1,0 +1,51 @@
+"""What a running enclave tells its host, which makes logs and metrics of it."""
+
+import logging
+import sys
+import threading
+from contextvars import ContextVar
+from typing import Literal
+
+from sentinel_core.encoding import Record, encode
+
+Call = Literal["exchange", "collect"]
+Ending = Literal["done", "refused", "busy", "too_slow", "broken"]
+
+# Set on the thread of a stream that has authenticated.
+serving_tenant = ContextVar("serving_tenant", default=False)
+_one_line_at_a_time = threading.Lock()
+
+
+class Logged(Record, frozen=True, kw_only=True, tag="logged"):
+    """Unless it is about a `tenant`, any stranger may have caused it."""
+
+    level: str
+    message: str
+    tenant: bool
+
+
+class Authenticated(Record, frozen=True, kw_only=True, tag="authenticated"):
+    call: Call
+
+
+class Ended(Record, frozen=True, kw_only=True, tag="ended"):
+    """A stream, by its size and timing, which the host can see on the network anyway."""
+
+    call: Call
+    ending: Ending
+    tenant: bool
+    seconds: float
+    received_bytes: int
+
+
+class HostHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Without the traceback, which may quote a log or a prompt.
+        level, message = record.levelname.lower(), record.getMessage()
+        tell_host(Logged(level=level, message=message, tenant=serving_tenant.get()))
+
+
+def tell_host(message: Record) -> None:
+    with _one_line_at_a_time:
+        sys.stdout.write(encode(message).decode() + "\n")
+        sys.stdout.flush()
