@@ -1,14 +1,21 @@
-"""Makes the logs of a request's prompts that the spool still lacks."""
+"""Makes the logs of a request's prompts that the spool still lacks, in one process or many."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
-from provider_client.spool import Spool
+from provider_client.spool import Entry, Spool
 from provider_client.submission import Submission
+from provider_client.team import Team
+from sentinel_core.errors import VerificationError
+from sentinel_core.files import write_atomically
 from sentinel_core.progress import Progress
 
 if TYPE_CHECKING:
     from provider_client.diffusion.model import Model
+
+_POSITION_BYTES = 8
 
 
 def generate_trials(
@@ -17,18 +24,60 @@ def generate_trials(
     load_model: Callable[[], "Model"],
     batch_size: int | None,
     progress: Progress,
+    team: Team | None = None,
 ) -> None:
-    missing, trials = submission.missing_trials(), submission.request.trials
+    """With a `team`, this is its leader, and the others run `generate_shares`."""
+    missing, total = submission.missing_trials(), len(submission.request.trials)
     if not missing:
         return
-    made = load_model().generate(
-        submission.request.targets[0].profile,
-        [trials[position] for position in missing],
-        submission.extents[0].calls,
-        batch_size,
-    )
-    done_before = len(trials) - len(missing)
-    progress("Generating", done_before, len(trials))
-    for done, (index, entry) in enumerate(made, start=done_before + 1):
-        spool.write(submission.trial_path(missing[index]), entry)
-        progress("Generating", done, len(trials))
+    model, done = load_model(), total - len(missing)
+    own, *others = team.share_out(missing) if team else [missing]
+    progress("Generating", done, total)
+    # No share is longer than the leader's.
+    for turn, (position, entry) in enumerate(_generate(submission, model, own, batch_size)):
+        spool.write(submission.trial_path(position), entry)
+        ranks = [rank for rank, share in enumerate(others, start=1) if turn < len(share)]
+        for rank in ranks:
+            assert team
+            _keep(team.take_from(rank), others[rank - 1], submission, spool)
+        done += 1 + len(ranks)
+        progress("Generating", done, total)
+
+
+def generate_shares(
+    submission: Submission,
+    spool: Spool,
+    load_model: Callable[[], "Model"],
+    batch_size: int | None,
+    team: Team,
+) -> None:
+    """Sends each log as its spool file: hosts need no shared disk, and nothing crosses in clear."""
+    for share in team.shares():
+        with TemporaryDirectory(prefix="sentinel-") as scratch:
+            for position, entry in _generate(submission, load_model(), share, batch_size):
+                # The file is bound to its name and that of its folder.
+                path = Path(scratch, *submission.trial_path(position).parts[-2:])
+                spool.write(path, entry)
+                team.hand_in(position.to_bytes(_POSITION_BYTES) + path.read_bytes())
+                path.unlink()
+
+
+def _generate(
+    submission: Submission, model: "Model", positions: Sequence[int], batch_size: int | None
+) -> Iterator[tuple[int, Entry]]:
+    request = submission.request
+    trials = [request.trials[position] for position in positions]
+    profile, calls = request.targets[0].profile, submission.extents[0].calls
+    for index, entry in model.generate(profile, trials, calls, batch_size):
+        yield positions[index], entry
+
+
+def _keep(message: bytes, share: Sequence[int], submission: Submission, spool: Spool) -> None:
+    position = int.from_bytes(message[:_POSITION_BYTES])
+    if position in share:
+        path = submission.trial_path(position)
+        write_atomically(path, [message[_POSITION_BYTES:]], private=True, durable=False)
+        if spool.label(path):
+            return
+        path.unlink()
+    raise VerificationError("a log from another process of this launch was altered on its way")
