@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any, cast
@@ -13,6 +14,8 @@ from sentinel_cli import auditor_commands, enclave_commands, provider_commands, 
 from sentinel_cli.options import Detector, FalseAlarmRate, Json, Short, given_only, group
 from sentinel_cli.output import ERROR, NOT_VERIFIABLE, USAGE, Result, finish, note, show
 from sentinel_core.errors import SentinelError, VerificationError
+
+_PROVIDER_EXTRA = ("accelerate", "diffusers", "matplotlib", "peft", "PIL", "torch", "transformers")
 
 app = group("Audit a diffusion model for backdoors without seeing its weights, prompts or noise.")
 app.command()(setup_commands.keygen)
@@ -75,8 +78,8 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     # A prompt that the terminal cannot encode must not cost the user the verdict.
     cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
-    logger = logging.getLogger("provider_client")
-    logger.handlers, logger.level = [_Notes()], logging.INFO
+    for logger in map(logging.getLogger, ("provider_client", "sentinel_core")):
+        logger.handlers, logger.level = [_Notes()], logging.INFO
     try:
         sys.exit(app(arguments, prog_name="sentinel", standalone_mode=False))
     except typer.TyperException as error:
@@ -86,6 +89,14 @@ def main(arguments: list[str] | None = None) -> None:
         kind, message = type(error).__name__, " ".join(str(error).splitlines())
         code = NOT_VERIFIABLE if isinstance(error, VerificationError) else ERROR
         note(f"error: {message}")
-    if "--json" in arguments:
+    except ModuleNotFoundError as error:
+        missing = str(error.name).partition(".")[0]
+        if missing not in _PROVIDER_EXTRA:
+            raise
+        kind, code = "InputError", ERROR
+        message = f'this needs {missing}; in the clone, run `pip install ".[provider]"`'
+        note(f"error: {message}")
+    # Of the processes of a launch, only the first speaks on stdout.
+    if "--json" in arguments and os.environ.get("RANK", "0") == "0":
         show(Result({"error": kind, "message": message}, []), as_json=True)
     sys.exit(code)

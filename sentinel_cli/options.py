@@ -12,6 +12,7 @@ Home = Annotated[
 EnclaveAddress = Annotated[
     str | None, typer.Option("--enclave", help="HOST:PORT, in place of the policy's.")
 ]
+PolicyFile = Annotated[Path | None, typer.Option(help="Default: auditor-policy.toml.")]
 ModelLocation = Annotated[
     str | None, typer.Option(help="A hub name or a folder. Default: as described.")
 ]

@@ -10,17 +10,16 @@ from typing import Any, NoReturn
 
 import typer
 
+from sentinel_core.simulation import SIMULATION_NOTICE as SIMULATION_NOTICE
 from sentinel_core.text import visible
 
 ERROR, USAGE, SUSPECT, INCOMPLETE, NOT_VERIFIABLE = 1, 2, 3, 4, 5
-SIMULATION_NOTICE = (
-    "SIMULATED: no hardware protected this audit; whoever ran the enclave could read or forge it."
-)
 _EXIT_CODES = {
     "suspect": SUSPECT,
     "incomplete": INCOMPLETE,
     "overdue": INCOMPLETE,
     "conflict": NOT_VERIFIABLE,
+    "disproved": SUSPECT,
 }
 _BY_URGENCY = (SUSPECT, NOT_VERIFIABLE, INCOMPLETE)
 

@@ -1,0 +1,1 @@
+"""A verified report as one HTML page, for people who will not read JSON."""

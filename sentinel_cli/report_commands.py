@@ -1,0 +1,44 @@
+"""`sentinel auditor report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sentinel_cli.options import HERE, Home, Json, PolicyFile
+from sentinel_cli.output import Result, exit_code, finish
+from sentinel_core.simulation import SIMULATION_NOTICE
+
+
+def report(
+    report: Annotated[
+        Path | None, typer.Argument(help="A report file. Default: the latest request's.")
+    ] = None,
+    csv: Annotated[bool, typer.Option("--csv", help="Write a table in place of the page.")] = False,
+    out: Annotated[
+        Path | None, typer.Option(help="An .html or .csv file. Default: beside the report.")
+    ] = None,
+    policy: PolicyFile = None,
+    home: Home = HERE,
+    as_json: Json = False,
+) -> None:
+    """Verify a report, and write it as one HTML page for people to read."""
+    from auditor_client.presenting import present
+    from sentinel_core.report import outcome_of
+
+    shown = present(report, policy, home=home, out=out, csv=csv)
+    signed, name = shown.verified.report, shown.verified.request.name
+    verdict = outcome_of(signed.result)
+    state = shown.history.standing.state if shown.history else None
+    since = f", and stands as {state} in the ledger" if state not in (None, verdict) else ""
+    lines = [f"Wrote {shown.path}: {name} is {verdict.upper()}{since}."]
+    lines += [SIMULATION_NOTICE] * signed.simulated
+    fields = {
+        "file": shown.path,
+        "report": shown.source,
+        "request": name,
+        "verdict": verdict,
+        "state": state,
+        "simulated": signed.simulated,
+    }
+    finish(Result(fields, lines, exit_code([verdict, state or verdict])), as_json)

@@ -1,0 +1,156 @@
+"""Signs reports that say whatever a test wants, as a simulated enclave could."""
+
+from datetime import UTC, datetime, timedelta
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec.structs import replace
+
+from auditor_client.ledger import AuditorLedger
+from enclave.verdict import conclude
+from sentinel_core.bundle import Bundle, accept_bundle
+from sentinel_core.encoding import encode, sha256
+from sentinel_core.evidence import SgxEvidence, SimulatedEvidence, report_data
+from sentinel_core.handshake import Consent
+from sentinel_core.identity import Identity, public_key
+from sentinel_core.inspection import InspectionOrder, ReplayOrder
+from sentinel_core.policy import Policy
+from sentinel_core.profile import Sampler
+from sentinel_core.report import CountTest, Report, SampleResult, Window
+from sentinel_core.request import DetectorSettings, Period, Request, Target, Trial
+from sentinel_core.scan import ScanSettings
+from sentinel_core.signing import sign
+from tests.support.logs import PROFILE
+from tests.support.sgx_quotes import MEASUREMENT
+
+MODEL, BASELINE = sha256(b"model"), sha256(b"baseline")
+SAMPLED = replace(
+    PROFILE,
+    sampler=Sampler(
+        pipeline="StableDiffusionPipeline",
+        takes_prompt=True,
+        scheduler="DDIMScheduler",
+        scheduler_config={},
+        arguments={"guidance_scale": 7.5, "num_inference_steps": 20},
+    ),
+)
+TARGET = Target(profile=SAMPLED, detector=DetectorSettings(name="tiles"), baseline=BASELINE)
+_START = datetime(2026, 3, 2, 9, 30, tzinfo=UTC)
+
+
+def sample(mark="clean", last_step=4, number=0, target=0):
+    """`mark` is a status, or a flag's confirmation."""
+    commitment = sha256(b"%d" % number)
+    if mark == "unchecked":
+        return SampleResult(status=mark, commitment=commitment, reason="omitted")
+    clean = SampleResult(status="clean", commitment=commitment, log_digest=MODEL, target=target)
+    if mark == "clean":
+        return clean
+    window = Window(
+        first_step=0,
+        last_step=last_step,
+        first_timestep=PROFILE.timestep[0],
+        last_timestep=PROFILE.timestep[last_step],
+    )
+    confirmation = None if mark == "flagged" else mark
+    return replace(clean, status="flagged", window=window, confirmation=confirmation)
+
+
+class Notary:
+    """`home` becomes the auditor's. With a `vendor` in Intel's place, the evidence is SGX's."""
+
+    def __init__(self, home, provider_name="The provider", vendor=None):
+        self.home, self._vendor, self._issued = home, vendor, _START
+        self.auditor = Identity.create(home, "auditor", "The auditor")
+        self.provider = Identity(role="provider", name=provider_name, secret=bytes(32))
+        rules = {"measurements": [MEASUREMENT]} if vendor else {"simulated": True}
+        self.policy = Policy.create(home, [self.provider.card], **rules)
+        self.enclave_key = Ed25519PrivateKey.from_private_bytes(bytes(32))
+
+    def request(self, kind, **fields):
+        self._issued += timedelta(days=1)
+        defaults = {
+            "id": sha256(encode(self._issued))[:32],
+            "model_digest": MODEL,
+            "auditor": self.auditor.card.key,
+            "provider": self.provider.card.key,
+            "delivery_key": b"",
+            "issued": self._issued,
+            "deadline": self._issued + timedelta(days=7),
+            "targets": (TARGET,),
+            "samples": None,
+            "min_coverage": 0.95,
+        }
+        return Request(kind=kind, **defaults | fields)
+
+    def traffic(self, **fields):
+        return self.request("traffic", period=Period(_START - timedelta(days=7), _START), **fields)
+
+    def challenge(self, prompts, seed=7):
+        trials = tuple(Trial(prompt, seed) for prompt in prompts)
+        return self.request("challenge", trials=trials, samples=len(trials))
+
+    def calibration(self):
+        target = replace(TARGET, baseline=None)
+        return replace(self.traffic(), kind="calibrate", targets=(target,), samples=500)
+
+    def inspection(self, *, scan=True, replays=None, repairs=None, **fields):
+        replay = replays and ReplayOrder(
+            request_digest=replays.report.request_digest,
+            result_digest=replays.report.result_digest,
+            samples=64,
+            steps=8,
+        )
+        order = InspectionOrder(
+            nonce=MODEL,
+            profile=SAMPLED,
+            scan=ScanSettings() if scan else None,
+            replay=replay,
+            repairs=repairs and repairs.report.request_digest,
+        )
+        return self.request("inspect", targets=(), inspection=order, **fields)
+
+    def audit(self, request, samples, outcome="within_chance", earlier=None):
+        test = CountTest(baseline=BASELINE, false_alarm_rate=0.01, outcome=outcome)
+        result = conclude(request, samples, [test] * len(request.targets))
+        return self.receive(request, result, earlier)
+
+    def receive(self, request, result, earlier=None):
+        """Enters the report in the ledger, and returns its file and what was verified."""
+        bundle = self.bundle(request, result, earlier and earlier.bundle)
+        verified = accept_bundle(bundle, self.policy, self.auditor)
+        path = verified.save(self.home)
+        AuditorLedger(self.home).add_report(verified, path)
+        return path, verified
+
+    def bundle(self, request, result, earlier=None):
+        key, signed = public_key(self.enclave_key), sign(request, self.auditor.signing_key)
+        consent = Consent(
+            enclave_key=key,
+            invitation_digest=MODEL,
+            request_digest=signed.digest,
+            stream_key_digest=MODEL,
+            follows=earlier and earlier.report.digest,
+        )
+        consented = sign(consent, self.provider.signing_key)
+        report = Report(
+            model_digest=request.model_digest,
+            kind="confirm" if earlier else request.kind,
+            request_digest=signed.digest,
+            consent_digest=consented.digest,
+            auditor=request.auditor,
+            provider=request.provider,
+            measurement=MEASUREMENT,
+            simulated=self._vendor is None,
+            result=result,
+        )
+        evidence = SimulatedEvidence(enclave_key=key, measurement=MEASUREMENT)
+        if self._vendor:
+            quote, collateral = self._vendor.quote(report_data(key)), self._vendor.collateral()
+            evidence = SgxEvidence(enclave_key=key, quote=quote, collateral=collateral)
+        return Bundle(
+            report=sign(report, self.enclave_key),
+            evidence=evidence,
+            request=signed,
+            consent=consented,
+            earlier=earlier,
+        )
