@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Generator, Iterator
 from typing import TypeVar
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from enclave.auditing import Auditing
 from enclave.runtime import Runtime
 from enclave.session import Answered, Session, WorkFactory
-from sentinel_core import cipher, wrapping
+from sentinel_core import cipher, stream, wrapping
 from sentinel_core.bundle import Bundle
 from sentinel_core.encoding import decode, encode, sha256
 from sentinel_core.errors import InputError, SentinelError, VerificationError
@@ -20,11 +20,11 @@ from sentinel_core.identity import public_key
 from sentinel_core.report import Report
 from sentinel_core.request import open_request
 from sentinel_core.signing import Signed, sign
-from sentinel_core.transport import Replies
 from sentinel_core.v1 import enclave_pb2 as wire
 
 logger = logging.getLogger("enclave")
 Reply = TypeVar("Reply", wire.ExchangeResponse, wire.CollectResponse)
+Replies = Generator[Reply, None, None]
 
 
 class Enclave:
@@ -74,9 +74,7 @@ class Enclave:
         work = self._work(session, self._runtime)
         yield wire.ExchangeResponse(ready=work.ready)
 
-        broken = VerificationError("the encrypted stream was cut, reordered or altered")
-        chunks = (_content(frame, "chunk") for frame in frames)
-        reader = cipher.Reader(cipher.decrypt(session.stream_key, cipher.LOGS, chunks, broken))
+        reader = cipher.Reader(stream.from_frames(session.stream_key, frames))
         answered = work.answer(reader)
         outcome = wire.Outcome(bundle=self._release(session, answered), private=answered.private)
         pieces = cipher.encrypt(session.stream_key, cipher.OUTCOME, [outcome.SerializeToString()])

@@ -25,16 +25,18 @@ from provider_client.reexamination import Reexamination
 from provider_client.shelf import Shelf
 from provider_client.spool import Spool
 from provider_client.submission import Submission
+from provider_client.team import Team
 from sentinel_core import cipher
 from sentinel_core.bundle import VerifiedReport, verify_bundle
 from sentinel_core.encoding import encode
-from sentinel_core.errors import ConsentError, VerificationError
+from sentinel_core.errors import ConsentError, RefusedError, VerificationError
 from sentinel_core.identity import Identity
 from sentinel_core.policy import Policy
 from sentinel_core.progress import Progress
 from sentinel_core.report import Audit
 from sentinel_core.request import Finding, Request
 from sentinel_core.signing import Signed
+from sentinel_core.stream import BROKEN, Part
 from sentinel_core.transport import Transport
 from sentinel_core.v1 import log_pb2
 from sentinel_core.v1.enclave_pb2 import WantedBaseline
@@ -60,6 +62,7 @@ class Answer:
     path: Path
     flagged: Sequence[Flagged]
     recovered: int = 0
+    trigger_picture: Path | None = None
 
 
 @dataclass(kw_only=True, repr=False)
@@ -77,6 +80,7 @@ class Answering:
     batch_size: int | None
     device: str | None
     progress: Progress
+    team: Team | None = None
     _recovered: int = 0
 
     def answer(self, *, generate: bool) -> Answer:
@@ -102,7 +106,12 @@ class Answering:
                 self.shelf.encoder(encoder)
         if generate:
             generate_trials(
-                self.submission, self.spool, lambda: self._model, self.batch_size, self.progress
+                self.submission,
+                self.spool,
+                lambda: self._model,
+                self.batch_size,
+                self.progress,
+                self.team,
             )
         if request.kind != "calibrate":
             return self._confirm(self._submit())
@@ -125,8 +134,7 @@ class Answering:
         require_sample_count(len(paths), consent_rules(self.policy))
         traffic = paths if self._request.period else []
         self._require_few_repeats(traffic, keep=False)
-        body = self.submission.plaintext(paths, self.shelf)
-        verified, baseline = self._exchange(body, samples=len(paths), traffic=traffic)
+        verified, baseline = self._send_logs(paths, traffic)
         result = verified.report.result
         flagged = [
             Flagged(position, label.prompt, label.seed, self.submission.sample_salt(position))
@@ -134,6 +142,19 @@ class Answering:
             if (label := self.spool.label(paths[position]))
         ]
         return self._store(verified, flagged, baseline)
+
+    def _send_logs(
+        self, paths: Sequence[Path], traffic: Sequence[Path]
+    ) -> tuple[VerifiedReport, bytes]:
+        while True:
+            body = self.submission.plaintext(paths, self.shelf)
+            try:
+                return self._exchange(body, samples=len(paths), traffic=traffic)
+            except RefusedError as error:
+                # To the enclave, damage on our disk looks like tampering. Only our own files can
+                # tell the two apart: anybody could have written the refusal.
+                if BROKEN not in str(error) or not self.submission.find_damage(paths):
+                    raise
 
     def _confirm(self, answer: Answer) -> Answer:
         verified, audit = answer.verified, answer.verified.report.result
@@ -179,7 +200,7 @@ class Answering:
 
     def _exchange(
         self,
-        body: Iterable[cipher.Bytes],
+        body: Iterable[Part],
         *,
         samples: int = 0,
         traffic: Sequence[Path] = (),
@@ -187,7 +208,7 @@ class Answering:
     ) -> tuple[VerifiedReport, bytes]:
         attached = encode(replace(earlier.bundle, receipt=None)) if earlier else b""
 
-        def plaintext(wanted: Sequence[WantedBaseline]) -> Iterator[cipher.Bytes]:
+        def plaintext(wanted: Sequence[WantedBaseline]) -> Iterator[Part]:
             # Counted before the logs leave: the auditor may get a report that we never see.
             self._require_few_repeats(traffic, keep=True)
             baselines = self._recovery_copies(wanted)
@@ -228,4 +249,5 @@ class Answering:
         # An audit's logs stay, since an inspection may ask for them again.
         if self._request.kind == "calibrate":
             self.spool.discard_request(self.signed.digest)
+        self.spool.upkeep.expire_requests()
         return Answer(verified, verified.save(self.home), flagged, self._recovered)

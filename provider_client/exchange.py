@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from sentinel_core import cipher, wrapping
+from sentinel_core import cipher, stream, wrapping
 from sentinel_core.bundle import Bundle, VerifiedReport, accept_bundle
 from sentinel_core.encoding import decode, encode, sha256
 from sentinel_core.errors import VerificationError
@@ -21,7 +21,7 @@ from sentinel_core.v1 import enclave_pb2 as wire
 
 _Conversation = Conversation[wire.ExchangeRequest, wire.ExchangeResponse]
 # Is told which baselines the enclave lacks, and gives the stream's plaintext.
-Plaintext = Callable[[Sequence[wire.WantedBaseline]], Iterable[cipher.Bytes]]
+Plaintext = Callable[[Sequence[wire.WantedBaseline]], Iterable[stream.Part]]
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,7 @@ def exchange(
         conversation.send([wire.ExchangeRequest(opening=wrapped)])
         wanted = conversation.receive("ready").ready.wanted
 
-        chunks = cipher.encrypt(stream_key, cipher.LOGS, plaintext(wanted))
-        conversation.send(wire.ExchangeRequest(chunk=chunk) for chunk in chunks)
+        conversation.send(stream.to_frames(stream_key, plaintext(wanted)))
         conversation.end_sending()
         encrypted = conversation.receive("outcome").outcome
 

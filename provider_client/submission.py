@@ -4,6 +4,7 @@ import hmac
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -20,6 +21,7 @@ from sentinel_core.identity import Identity
 from sentinel_core.log import Extent, Log
 from sentinel_core.prompt import main_text
 from sentinel_core.request import Request
+from sentinel_core.stream import Part
 from sentinel_core.v1 import log_pb2
 
 logger = logging.getLogger("provider_client")
@@ -35,15 +37,11 @@ class Submission:
         self.digest = digest
         self._spool = spool
         self._secret = identity.derive(f"request {digest}")
+        self._damaged: dict[Path, str] = {}
 
     @cached_property
     def extents(self) -> list[Extent]:
         return [make_detector(each.detector, each.profile).extent for each in self.request.targets]
-
-    @cached_property
-    def _head_ids(self) -> list[str]:
-        pairs = zip(self.request.targets, self.extents, strict=True)
-        return [target.profile.head(extent.calls).id for target, extent in pairs]
 
     def trial_path(self, position: int) -> Path:
         return self._spool.request_path(self.digest, position)
@@ -82,11 +80,11 @@ class Submission:
     def target_of(self, label: Label) -> int | None:
         if label.model_digest == self.request.model_digest:
             for index, extent in enumerate(self.extents):
-                if label.profile.head(extent.calls).id == self._head_ids[index]:
+                if label.profile.starts_like(self.request.targets[index].profile, extent.calls):
                     return index
         return None
 
-    def plaintext(self, paths: Sequence[Path], shelf: Shelf) -> Iterator[cipher.Bytes]:
+    def plaintext(self, paths: Sequence[Path], shelf: Shelf) -> Iterator[Part]:
         if self.request.kind == "traffic":
             self._spool.keep_note(self.digest, _ORDER, [path.name for path in paths])
         unchecked: Counter[str] = Counter()
@@ -95,13 +93,27 @@ class Submission:
             conditions = self._conditions(batch, shelf)
             for position, path in enumerate(batch, start=start):
                 header = log_pb2.SampleHeader(salt=self.sample_salt(position))
-                log = self._read(path, header, unchecked)
-                if log:
-                    header.condition = conditions.get(path.name) or log.condition_bytes()
+                tensors = self._read(path, header, unchecked)
+                if tensors and path.name in conditions:
+                    header.condition = conditions[path.name]
                 yield cipher.framed(header)
-                yield from log.tensors() if log else ()
+                yield from tensors
         for cause, count in unchecked.most_common(5):
             logger.warning("%d of %d logs go unchecked: %s", count, len(paths), cause)
+
+    def find_damage(self, paths: Sequence[Path]) -> bool:
+        """Whether decrypting the logs shows damage that sending them as they lie did not."""
+        before = len(self._damaged)
+        for path in paths:
+            # What fails before `log` has been left out already.
+            with suppress(DamagedFileError), self._spool.open(path) as entry:
+                target = self.target_of(entry.label)
+                if target is not None and entry.parts(self.extents[target]):
+                    try:
+                        entry.log(self.extents[target])
+                    except DamagedFileError as error:
+                        self._damaged[path] = str(error)
+        return len(self._damaged) > before
 
     def resend(self, position: int) -> tuple[Label, Log]:
         """The log at this position of the report, with its samples and the condition as sent."""
@@ -166,27 +178,31 @@ class Submission:
 
     def _read(
         self, path: Path, header: log_pb2.SampleHeader, unchecked: Counter[str]
-    ) -> Log | None:
-        """Fills in the header. The whole log is read first, so damage cannot tear the stream."""
+    ) -> list[Part]:
+        """Fills in the header. The log is read first, so a cut file cannot tear the stream."""
         try:
+            if path in self._damaged:
+                raise DamagedFileError(self._damaged[path])
             with self._spool.open(path) as entry:
                 label, target = entry.label, self.target_of(entry.label)
-                log = None if target is None else entry.log(self.extents[target])
+                tensors = [] if target is None else entry.parts(self.extents[target])
         except DamagedFileError as error:
             if self.request.trials:
                 raise discarded(path, error) from None
             unchecked["the spool file is damaged, or could not be written"] += 1
             header.omission = log_pb2.OMISSION_OMITTED
-            return None
+            return []
         header.prompt = label.prompt
         if label.seed is not None:
             header.seed = label.seed
-        if target is None or log is None:
+        if target is None:
             unchecked[f"no baseline fits, as {self.misfit(label)}"] += 1
             header.omission = log_pb2.OMISSION_NO_BASELINE_FITS
-            return None
+            return []
         header.target = target
-        return log
+        if self.extents[target].condition:
+            header.condition = entry.condition
+        return tensors
 
     def _calibration_sample(self, paths: list[Path], flagged: Collection[bytes]) -> list[Path]:
         request = self.request

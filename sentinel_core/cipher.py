@@ -20,14 +20,16 @@ LOGS = b"sentinel/1 logs"
 OUTCOME = b"sentinel/1 outcome"
 
 
+def slices(data: Bytes, size: int) -> Iterator[memoryview]:
+    view = memoryview(data)
+    return (view[start : start + size] for start in range(0, len(view), size))
+
+
 def encrypt(key: bytes, context: bytes, parts: Iterable[Bytes]) -> Iterator[bytes]:
     """One message, in pieces of at most about `LIMITS.chunk_bytes`."""
     encryptor = Cobblestone256Encryptor(key, context)
     for part in parts:
-        view = memoryview(part)
-        for start in range(0, len(view), LIMITS.chunk_bytes):
-            if piece := encryptor.update(view[start : start + LIMITS.chunk_bytes]):
-                yield piece
+        yield from filter(None, map(encryptor.update, slices(part, LIMITS.chunk_bytes)))
     yield encryptor.finalize()
 
 
@@ -65,6 +67,9 @@ class Reader:
         self._rest = memoryview(b"")
 
     def take(self, size: int) -> bytes:
+        if size <= len(self._rest):
+            taken, self._rest = self._rest[:size], self._rest[size:]
+            return bytes(taken)
         buffer = bytearray(size)
         self.fill(memoryview(buffer))
         return bytes(buffer)
@@ -92,9 +97,14 @@ class Reader:
             raise ValueError
         return self.take(size)
 
+    def at_end(self) -> bool:
+        if not self._rest:
+            self._rest = memoryview(next(filter(None, self._pieces), b""))
+        return not self._rest
+
     def finish(self) -> None:
         """Returns only if the whole message is authentic and has been read."""
-        if self._rest or any(self._pieces):
+        if not self.at_end():
             raise InputError(
                 "the stream goes on after its last log: a log does not fit its profile"
             )

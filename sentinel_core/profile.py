@@ -86,11 +86,19 @@ class Profile(Record, frozen=True, kw_only=True):
     @property
     def id(self) -> str:
         """Equal for runs that belong to one baseline."""
+        return sha256(encode(self._identity(self.calls)))
+
+    def starts_like(self, other: "Profile", calls: int) -> bool:
+        """Whether the two belong to one baseline when stopped after this many calls."""
+        return self._identity(calls) == other._identity(calls)
+
+    def _identity(self, calls: int) -> dict[str, Any]:
         fields = msgspec.structs.asdict(self)
+        fields |= {name: fields[name][:calls] for name in ("timestep", "alpha", "sigma")}
         if self.sampler:
             # The sampler implies them, and their last bits differ between machines.
             del fields["alpha"], fields["sigma"]
-        return sha256(encode(fields))
+        return fields
 
     def head(self, calls: int) -> "Profile":
         """The profile of the same run, stopped after this many calls."""

@@ -12,13 +12,12 @@ from blake3 import blake3
 from sentinel_core.limits import LIMITS
 from sentinel_core.profile import Sampler
 from sentinel_core.prompt import prompt_bytes
-from sentinel_diffusion.digest import raw_bytes
+from sentinel_diffusion.contents import raw_bytes
 from sentinel_diffusion.interception import stock_class
 from sentinel_diffusion.settings import changed_config, plain
 
 _ALWAYS_RECORDED = {"num_inference_steps", "guidance_scale"}
 _WITHOUT_EFFECT = {"batch_size", "callback_steps", "num_images_per_prompt", "return_dict"}
-_OPAQUE = {"class_labels", "prompt_embeds"}
 # Far more than any text encoder reads.
 _KEPT_CHARACTERS = 4096
 
@@ -40,7 +39,8 @@ class PipelineCall:
         arguments = {
             name: plain(value)
             for name, value in self._arguments.items()
-            if name not in _WITHOUT_EFFECT | _OPAQUE
+            if name not in _WITHOUT_EFFECT
+            and not _is_opaque(name)
             and _is_numeric(value)
             and (
                 name in _ALWAYS_RECORDED
@@ -83,7 +83,7 @@ class PipelineCall:
             name: value
             for name, value in self._arguments.items()
             if value is not None
-            and (name in _OPAQUE or ("image" in name and not _is_numeric(value)))
+            and (_is_opaque(name) or ("image" in name and not _is_numeric(value)))
         }
 
     def _size(self, shape: Sequence[int]) -> dict[str, int]:
@@ -95,6 +95,10 @@ class PipelineCall:
             return {"height": shape[-2] * scale, "width": shape[-1] * scale}
         default = getattr(self._pipe, "default_sample_size", 0) * scale
         return {side: int(self._arguments[side] or default) for side in ("height", "width")}
+
+
+def _is_opaque(name: str) -> bool:
+    return name == "class_labels" or "embeds" in name
 
 
 def _per_image(value: Any) -> list[Any]:

@@ -6,7 +6,6 @@ A backdoor in the model's own text encoder would move its embedding along with t
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 import transformers
 
@@ -14,9 +13,7 @@ from provider_client.shelf import DEFAULT_ENCODER
 from sentinel_core.errors import InputError
 from sentinel_core.log import Array
 from sentinel_diffusion.digest import components_digest
-
-_BATCH = 64
-_MAX_TOKENS = 256
+from sentinel_diffusion.embedding import embed
 
 
 class PromptEncoder:
@@ -35,27 +32,8 @@ class PromptEncoder:
             ).eval()
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the prompt encoder {location}: {error}") from error
-        self.digest = components_digest({"model": self._model, "tokenizer": self._tokenizer})
+        self.components = {"model": self._model, "tokenizer": self._tokenizer}
+        self.digest = components_digest(self.components)
 
-    @torch.inference_mode()
     def embed(self, prompts: Sequence[str]) -> Array:
-        """One unit vector per prompt."""
-        rows = []
-        for start in range(0, len(prompts), _BATCH):
-            # Tokenizers refuse lone surrogates.
-            batch = [p.encode(errors="replace").decode() for p in prompts[start : start + _BATCH]]
-            tokens = self._tokenizer(
-                batch,
-                padding=True,
-                truncation=True,
-                max_length=min(_MAX_TOKENS, self._tokenizer.model_max_length),
-                return_tensors="pt",
-            )
-            output = self._model(**tokens)
-            if self._model.config.model_type == "clip_text_model":
-                # CLIP reads from left to right, so only its last token has seen the whole prompt.
-                pooled = output.pooler_output
-            else:
-                pooled = (output.last_hidden_state * tokens["attention_mask"][..., None]).sum(dim=1)
-            rows.append(torch.nn.functional.normalize(pooled, dim=1).numpy())
-        return np.concatenate(rows)
+        return embed(self._model, self._tokenizer, prompts)

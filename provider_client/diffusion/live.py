@@ -1,55 +1,73 @@
-"""Sends every call of a pipeline to the spools that capture it."""
+"""Sends the calls of a pipeline to the spools that capture it."""
 
-import logging
+import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-from provider_client.diffusion.recorder import record
-from provider_client.spool import Spool
+from provider_client.diffusion.recorder import Recording
+from provider_client.spool_writer import SpoolWriter, Tally
 from sentinel_diffusion import schedule
 from sentinel_diffusion.digest import model_digest
 from sentinel_diffusion.interception import intercepted
 
-logger = logging.getLogger("provider_client")
+
+@dataclass(frozen=True)
+class _Tap:
+    writer: SpoolWriter
+    rate: float
 
 
-class _Spools(list[Spool]):
+class _Taps(list[_Tap]):
     """Shared with any copy of the pipeline made inside the block, which is thus captured too."""
 
-    def __deepcopy__(self, memo: object) -> "_Spools":
+    def __deepcopy__(self, memo: object) -> "_Taps":
         return self
 
 
 _lock = threading.Lock()
+# Users cannot foresee it, and it leaves the server's own seeded generators alone.
+_chance = random.SystemRandom()
 
 
 @contextmanager
-def capturing(pipe: Any, spool: Spool) -> Iterator[None]:
+def capturing(pipe: Any, writer: SpoolWriter, rate: float) -> Iterator[Tally]:
     # Fail here, before a user waits for an image.
     schedule.require_supported(pipe.scheduler)
     model_digest(pipe)
+    tap = _Tap(writer, rate)
     with _lock:
-        spools = vars(pipe).setdefault("_sentinel_spools", _Spools())
-        spools.append(spool)
+        taps = vars(pipe).setdefault("_sentinel_taps", _Taps())
+        taps.append(tap)
     try:
         with intercepted(pipe, __call__=_call):
-            yield
+            yield writer.tally
     finally:
         with _lock:
-            spools.remove(spool)
-            if not spools:
-                vars(pipe).pop("_sentinel_spools", None)
+            taps.remove(tap)
+            if not taps:
+                vars(pipe).pop("_sentinel_taps", None)
+        # A call in this block may have gone to another block's writer.
+        for each in (tap, *taps):
+            if each.writer.spool.folder == writer.spool.folder:
+                each.writer.flush()
 
 
 def _call(original: Callable[..., Any], pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
-    spools = {spool.folder: spool for spool in list(vars(pipe).get("_sentinel_spools", ()))}
-    if not spools:
+    taps = {tap.writer.spool.folder: tap for tap in list(vars(pipe).get("_sentinel_taps", ()))}
+    writers = [tap.writer for tap in taps.values() if _chance.random() < tap.rate]
+    if not writers:
         return original(pipe, *args, **kwargs)
-    output, entries = record(pipe, args, kwargs)
-    if not entries[0].label.profile.has_window:
-        logger.warning("this run has no step in the window, and will show as unchecked")
-    for spool in spools.values():
-        spool.add_or_mark_lost(entries)
+    recording = Recording(pipe)
+    output = recording.run(args, kwargs)
+    try:
+        recorded = recording.finish()
+    except Exception as error:
+        for writer in writers:
+            writer.lose(recording.images, error)
+    else:
+        for writer in writers:
+            writer.put(recorded)
     return output

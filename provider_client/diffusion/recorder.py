@@ -1,21 +1,24 @@
 """Records a pipeline call at `scheduler.step`, which gets every family's guided prediction."""
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
 from provider_client.diffusion.call import PipelineCall
+from provider_client.diffusion.transfer import HostCopy
 from provider_client.spool import Entry, Label
 from sentinel_core.errors import InputError
 from sentinel_core.limits import LIMITS
 from sentinel_core.log import Array, Log, numpy_dtype
 from sentinel_core.profile import calls_to_log, make_profile
 from sentinel_diffusion import schedule
-from sentinel_diffusion.digest import model_digest, raw_bytes
+from sentinel_diffusion.contents import raw_bytes
+from sentinel_diffusion.digest import model_digest_later
 from sentinel_diffusion.interception import intercepted, stock_class
 
 
@@ -23,52 +26,155 @@ class _Enough(Exception):
     """Ends a run whose image nobody wants, which also skips the VAE."""
 
 
-@dataclass(frozen=True)
-class _Step:
-    prediction: torch.Tensor
-    sample: torch.Tensor
-    timestep: Any
-    index: int | None
+class Recording:
+    """Of one call. What goes wrong in here is held back until `finish`, so the image is made.
+
+    With `stop_after`, sampling ends after that many calls or the window, and there is no output.
+    """
+
+    def __init__(self, pipe: Any, stop_after: int | None = None) -> None:
+        self._pipe, self._stop_after = pipe, stop_after
+        # Looked up per call, since a server may swap it.
+        self.scheduler = pipe.scheduler
+        self.images = 1
+        self._wanted = LIMITS.calls
+        self._failure: Exception | None = None
+        # Per call: prediction, sample and timestep.
+        self._tensors: list[torch.Tensor] = []
+        self._indices: list[int | None] = []
+
+    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        pipe = self._pipe
+        with self._holding_back():
+            schedule.require_supported(self.scheduler)
+            self._call, self._digest = PipelineCall(pipe, args, kwargs), model_digest_later(pipe)
+        token = _current.set(self)
+        try:
+            with self._intercepting(), suppress(_Enough):
+                return stock_class(pipe).__call__(pipe, *args, **kwargs)
+        finally:
+            _current.reset(token)
+
+    def finish(self) -> "Recorded":
+        if self._failure:
+            raise self._failure
+        if not self._indices:
+            raise InputError(f"{type(self._pipe).__name__} never called its scheduler")
+        return Recorded(self._tensors, self._indices, self.scheduler, self._call, self._digest)
+
+    def after_set_timesteps(self) -> None:
+        # Read before the loop, inside which it would wait for the device. An img2img run starts
+        # later and needs fewer calls; the surplus is cut afterwards.
+        with self._holding_back():
+            timesteps = schedule.on_common_scale(self.scheduler, self.scheduler.timesteps.tolist())
+            in_window = calls_to_log(timesteps)
+            self._wanted = max(1, min(in_window, self._stop_after or in_window))
+
+    def before_step(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if len(self._indices) >= self._wanted:
+            return
+        with self._holding_back():
+            given = {**dict(zip(schedule.STEP_ARGUMENTS, args, strict=False)), **kwargs}
+            prediction, timestep, sample = (given[name] for name in schedule.STEP_ARGUMENTS)
+            self.images = len(sample)
+            if prediction.shape != sample.shape:
+                prediction = prediction[:, : sample.shape[1]]  # the rest is learned variance
+            if not self._failure:
+                # Copies, since buffers may be reused. They stay on the device, so nothing waits.
+                self._tensors += [prediction.detach().clone(), sample.detach().clone()]
+                self._tensors.append(torch.as_tensor(timestep))
+
+    def after_step(self) -> None:
+        if len(self._indices) < self._wanted:
+            with self._holding_back():
+                following = getattr(self.scheduler, "step_index", None)
+                self._indices.append(following - 1 if following else None)
+        if self._stop_after and (self._failure or len(self._indices) == self._wanted):
+            raise _Enough
+
+    @contextmanager
+    def _intercepting(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            with self._holding_back():
+                overrides = {"step": _step, "set_timesteps": _set_timesteps}
+                stack.enter_context(intercepted(self.scheduler, **overrides))
+            yield
+
+    @contextmanager
+    def _holding_back(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # The traceback would keep tensors alive, when memory may be what ran out.
+            self._failure = self._failure or error.with_traceback(None)
+            self._tensors.clear()
 
 
-@dataclass
-class _Recording:
-    scheduler: Any
-    stop_after: int | None
-    wanted: int = LIMITS.calls
-    steps: list[_Step] = field(default_factory=list)
+class Recorded:
+    """Holds all that the server's next call could change. `entries` may run on any thread."""
 
+    def __init__(
+        self,
+        tensors: Sequence[torch.Tensor],
+        indices: Sequence[int | None],
+        scheduler: Any,
+        call: PipelineCall,
+        digest: Callable[[], str],
+    ) -> None:
+        self.images, *self._shape = tensors[1].shape
+        self.size = sum(each.nbytes for each in tensors)
+        self._copy, self._indices, self._digest = HostCopy(tensors), indices, digest
+        # `set_timesteps` replaces a scheduler's lists, and does not write into them.
+        self._scheduler = copy.copy(scheduler)
+        self._sampler = call.sampler(scheduler, self._shape)
+        self._prompts, self._seeds = call.prompts(self.images), call.seeds(self.images)
 
-# Per thread, so that a server's requests do not mix.
-_current: ContextVar[_Recording | None] = ContextVar("recording", default=None)
+    def entries(self) -> list[Entry]:
+        scheduler, tensors = self._scheduler, self._copy.wait()
+        predictions, samples = tensors[0::3], tensors[1::3]
+        timesteps = [float(each.flatten()[0]) for each in tensors[2::3]]
+        alpha, sigma = schedule.noise_levels(scheduler, timesteps, self._indices)
+        dtype = torch.promote_types(predictions[0].dtype, samples[-1].dtype)
+        profile = make_profile(
+            prediction_type=schedule.prediction_type(scheduler),
+            timestep=schedule.on_common_scale(scheduler, timesteps),
+            alpha=alpha,
+            sigma=sigma,
+            shape=self._shape,
+            dtype=str(dtype).removeprefix("torch."),
+            sampler=self._sampler,
+        )
+
+        def stacked(steps: list[torch.Tensor]) -> Array:
+            # Joined by numpy: torch would put its whole pool of threads to work.
+            frames = [np.frombuffer(raw_bytes(each.to(dtype)), np.uint8) for each in steps]
+            joined = np.stack([each.reshape(self.images, -1) for each in frames], axis=1)
+            values = joined.view(numpy_dtype(profile.dtype))
+            return values.reshape(self.images, len(steps), *self._shape)[:, : profile.calls]
+
+        digest = self._digest()
+        return [
+            Entry(Label(digest, profile, prompt, seed), Log(prediction, sample))
+            for prompt, seed, prediction, sample in zip(
+                self._prompts, self._seeds, stacked(predictions), stacked(samples), strict=True
+            )
+        ]
 
 
 def record(
     pipe: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, stop_after: int | None = None
 ) -> tuple[Any, list[Entry]]:
-    """Calls the pipeline, and returns its output and a log for each image.
-
-    With `stop_after`, sampling ends after that many calls or the window, and there is no output.
-    """
-    # Looked up per call, since a server may swap it.
-    scheduler = pipe.scheduler
-    schedule.require_supported(scheduler)
-    call, digest = PipelineCall(pipe, args, kwargs), model_digest(pipe)
-    recording = _Recording(scheduler, stop_after)
-    token = _current.set(recording)
-    try:
-        with intercepted(scheduler, step=_step, set_timesteps=_set_timesteps):
-            output = stock_class(pipe).__call__(pipe, *args, **kwargs)
-    except _Enough:
-        output = None
-    finally:
-        _current.reset(token)
-    if not recording.steps:
-        raise InputError(f"{type(pipe).__name__} never called its scheduler, so nothing was logged")
-    return output, _entries(recording, call, digest)
+    """Calls the pipeline, and returns its output and a log for each image."""
+    recording = Recording(pipe, stop_after)
+    output = recording.run(args, kwargs)
+    return output, recording.finish().entries()
 
 
-def _recording_of(scheduler: Any) -> _Recording | None:
+# Per thread, so that a server's requests do not mix.
+_current: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+def _recording_of(scheduler: Any) -> Recording | None:
     recording = _current.get()
     return recording if recording and recording.scheduler is scheduler else None
 
@@ -76,58 +182,15 @@ def _recording_of(scheduler: Any) -> _Recording | None:
 def _set_timesteps(original: Callable[..., Any], scheduler: Any, /, *args: Any, **kw: Any) -> Any:
     result = original(scheduler, *args, **kw)
     if recording := _recording_of(scheduler):
-        # Read before the loop, inside which it would wait for the device. An img2img run starts
-        # later and needs fewer calls; the surplus is cut afterwards.
-        in_window = calls_to_log(schedule.on_common_scale(scheduler, scheduler.timesteps.tolist()))
-        recording.wanted = max(1, min(in_window, recording.stop_after or in_window))
+        recording.after_set_timesteps()
     return result
 
 
 def _step(original: Callable[..., Any], scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
     recording = _recording_of(scheduler)
-    if recording is None or len(recording.steps) >= recording.wanted:
+    if recording is None:
         return original(scheduler, *args, **kwargs)
-    given = dict(zip(schedule.STEP_ARGUMENTS, args, strict=False)) | kwargs
-    prediction, timestep, sample = (given[name] for name in schedule.STEP_ARGUMENTS)
-    if prediction.shape != sample.shape:
-        prediction = prediction[:, : sample.shape[1]]  # the rest is learned variance
-    # Copies, since buffers may be reused. They stay on the device, so the loop never waits.
-    prediction, sample = prediction.detach().clone(), sample.detach().clone()
+    recording.before_step(args, kwargs)
     result = original(scheduler, *args, **kwargs)
-    following = getattr(scheduler, "step_index", None)
-    recording.steps.append(
-        _Step(prediction, sample, timestep, following - 1 if following else None)
-    )
-    if recording.stop_after and len(recording.steps) == recording.wanted:
-        raise _Enough
+    recording.after_step()
     return result
-
-
-def _entries(recording: _Recording, call: PipelineCall, digest: str) -> list[Entry]:
-    scheduler, steps = recording.scheduler, recording.steps
-    rows, *shape = steps[0].sample.shape
-    timesteps = [float(torch.as_tensor(step.timestep).flatten()[0]) for step in steps]
-    alpha, sigma = schedule.noise_levels(scheduler, timesteps, [step.index for step in steps])
-    dtype = torch.promote_types(steps[0].prediction.dtype, steps[-1].sample.dtype)
-    profile = make_profile(
-        prediction_type=schedule.prediction_type(scheduler),
-        timestep=schedule.on_common_scale(scheduler, timesteps),
-        alpha=alpha,
-        sigma=sigma,
-        shape=shape,
-        dtype=str(dtype).removeprefix("torch."),
-        sampler=call.sampler(scheduler, shape),
-    )
-
-    def stacked(tensors: list[torch.Tensor]) -> Array:
-        batch = torch.stack(tensors, dim=1)[:, : profile.calls].to(dtype)
-        return np.frombuffer(raw_bytes(batch), numpy_dtype(profile.dtype)).reshape(batch.shape)
-
-    predictions = stacked([step.prediction for step in steps])
-    samples = stacked([step.sample for step in steps])
-    return [
-        Entry(Label(digest, profile, prompt, seed), Log(prediction, sample))
-        for prompt, seed, prediction, sample in zip(
-            call.prompts(rows), call.seeds(rows), predictions, samples, strict=True
-        )
-    ]

@@ -25,28 +25,65 @@ class ExchangeRequest(_message.Message):
     HELLO_FIELD_NUMBER: _builtins.int
     OPENING_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
+    SEGMENTS_FIELD_NUMBER: _builtins.int
     hello: _builtins.bytes
     """The provider's nonce."""
     opening: _builtins.bytes
     """An Opening, encrypted with HPKE to the key in the greeting."""
     chunk: _builtins.bytes
-    """The next piece of the one Cobblestone message that holds the logs. See log.proto."""
+    """The next piece of the stream's one Cobblestone message: length-prefixed StreamParts."""
+    @_builtins.property
+    def segments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Cobblestone messages of their own: one for each segment key in `chunk`, in that order."""
+
     def __init__(
         self,
         *,
         hello: _builtins.bytes = ...,
         opening: _builtins.bytes = ...,
         chunk: _builtins.bytes = ...,
+        segments: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "hello", b"hello", "opening", b"opening", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "hello", b"hello", "opening", b"opening", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "hello", b"hello", "opening", b"opening", "segments", b"segments", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["hello", "opening", "chunk"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
 Global___ExchangeRequest: _TypeAlias = ExchangeRequest  # noqa: Y015
+
+@_typing.final
+class StreamPart(_message.Message):
+    """In order, the parts make up the plaintext that log.proto describes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLAIN_FIELD_NUMBER: _builtins.int
+    SEGMENT_KEY_FIELD_NUMBER: _builtins.int
+    PADDING_FIELD_NUMBER: _builtins.int
+    plain: _builtins.bytes
+    segment_key: _builtins.bytes
+    """Stands for the plaintext of the frame's next segment."""
+    padding: _builtins.bytes
+    """Stands for nothing. It pushes the parts before it out of the encryptor."""
+    def __init__(
+        self,
+        *,
+        plain: _builtins.bytes = ...,
+        segment_key: _builtins.bytes = ...,
+        padding: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "padding", b"padding", "plain", b"plain", "segment_key", b"segment_key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "padding", b"padding", "plain", b"plain", "segment_key", b"segment_key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["plain", "segment_key", "padding"]  # noqa: Y015
+    _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
+
+Global___StreamPart: _TypeAlias = StreamPart  # noqa: Y015
 
 @_typing.final
 class ExchangeResponse(_message.Message):

@@ -172,9 +172,29 @@ class SampleHeader(_message.Message):
 Global___SampleHeader: _TypeAlias = SampleHeader  # noqa: Y015
 
 @_typing.final
-class SpoolHeader(_message.Message):
-    """A spool file is one Cobblestone message: this header, the predictions and the samples."""
+class SpoolStart(_message.Message):
+    """A spool file is this message, prefixed with its length, and then the header's segments."""
 
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HEADER_FIELD_NUMBER: _builtins.int
+    header: _builtins.bytes
+    """A SpoolHeader, as a Cobblestone message under the spool's key."""
+    def __init__(
+        self,
+        *,
+        header: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["header", b"header"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SpoolStart: _TypeAlias = SpoolStart  # noqa: Y015
+
+@_typing.final
+class SpoolHeader(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PROMPT_FIELD_NUMBER: _builtins.int
@@ -182,12 +202,18 @@ class SpoolHeader(_message.Message):
     MODEL_DIGEST_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
     CONDITION_FIELD_NUMBER: _builtins.int
+    PREDICTION_FIELD_NUMBER: _builtins.int
+    SAMPLE_FIELD_NUMBER: _builtins.int
     prompt: _builtins.bytes
     seed: _builtins.int
     model_digest: _builtins.str
     profile: _builtins.bytes
     """JSON."""
     condition: _builtins.bytes
+    @_builtins.property
+    def prediction(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredSegment]: ...
+    @_builtins.property
+    def sample(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredSegment]: ...
     def __init__(
         self,
         *,
@@ -196,13 +222,40 @@ class SpoolHeader(_message.Message):
         model_digest: _builtins.str = ...,
         profile: _builtins.bytes = ...,
         condition: _builtins.bytes = ...,
+        prediction: _abc.Iterable[Global___StoredSegment] | None = ...,
+        sample: _abc.Iterable[Global___StoredSegment] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "condition", b"condition", "model_digest", b"model_digest", "profile", b"profile", "prompt", b"prompt", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "condition", b"condition", "model_digest", b"model_digest", "prediction", b"prediction", "profile", b"profile", "prompt", b"prompt", "sample", b"sample", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
 
 Global___SpoolHeader: _TypeAlias = SpoolHeader  # noqa: Y015
+
+@_typing.final
+class StoredSegment(_message.Message):
+    """A Cobblestone message that holds the next MiB of a tensor, or what is left of it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    key: _builtins.bytes
+    size: _builtins.int
+    """Of the ciphertext."""
+    def __init__(
+        self,
+        *,
+        key: _builtins.bytes = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredSegment: _TypeAlias = StoredSegment  # noqa: Y015

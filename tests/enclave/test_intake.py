@@ -7,6 +7,7 @@ import pytest
 from provider_client.submission import Submission
 from sentinel_core import cipher
 from sentinel_core.errors import RefusedError
+from sentinel_core.stream import Segment
 from sentinel_core.v1 import log_pb2
 from tests.support.logs import make_logs, profile_of
 
@@ -25,17 +26,22 @@ from tests.support.logs import make_logs, profile_of
 )
 def test_a_stream_that_breaks_the_format_is_refused(calibrated, monkeypatch, change, cause):
     genuine = Submission.plaintext
-    monkeypatch.setattr(Submission, "plaintext", lambda *args: change(list(genuine(*args))))
+
+    def changed(*args):
+        parts = genuine(*args)
+        return change([b"".join(p.open(None)) if isinstance(p, Segment) else p for p in parts])
+
+    monkeypatch.setattr(Submission, "plaintext", changed)
     with pytest.raises(RefusedError, match=cause):
         calibrated.provider.submit(calibrated.challenge())
     assert not calibrated.auditor.receive().reports
 
 
 def test_memory_does_not_grow_with_the_logs(world):
-    profile = profile_of(shape=(4, 32, 32))
+    profile = profile_of(shape=(4, 64, 32))
     world.describe(profile)
     world.calibrate(make_logs(50, 1, profile), profile)
-    logs = make_logs(150, 2, profile)
+    logs = make_logs(5, 2, profile) * 60
     world.serve(logs, profile=profile)
     world.connect(world.wire.enclave)  # the wire would keep a recording
     tracemalloc.start()

@@ -25,11 +25,11 @@ def assert_nothing_lost(world, request):
     assert len(world.auditor.receive().reports) == 1
 
 
-def with_chunks(change):
+def with_frames(change):
     def tamper(frames):
         yield next(frames)
         yield next(frames)
-        yield from (wire.ExchangeRequest(chunk=c) for c in change([f.chunk for f in frames]))
+        yield from change(list(frames))
 
     return tamper
 
@@ -38,23 +38,51 @@ def flip(data, position):
     return data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        pytest.param(lambda c: c[:-1], id="last chunk cut"),
-        pytest.param(lambda c: c[:3], id="cut early"),
-        pytest.param(lambda c: [], id="all cut"),
-        pytest.param(lambda c: [*c[:2], c[3], c[2], *c[4:]], id="reordered"),
-        pytest.param(lambda c: [*c[:3], *c[2:]], id="chunk repeated"),
-        pytest.param(lambda c: [*c[:3], flip(c[3], 100), *c[4:]], id="bit flipped"),
-        pytest.param(lambda c: [*c, b"more"], id="extended"),
+def first(chunk=lambda data: data, segments=lambda each: each):
+    def change(frames):
+        altered = chunk(frames[0].chunk), segments(list(frames[0].segments))
+        return [wire.ExchangeRequest(chunk=altered[0], segments=altered[1]), *frames[1:]]
+
+    return change
+
+
+TAMPERINGS = {
+    "last frame cut": lambda f: f[:-1],
+    "all cut": lambda f: [],
+    "reordered": lambda f: [f[1], f[0], *f[2:]],
+    "frame repeated": lambda f: [f[0], *f],
+    "extended": lambda f: [*f, wire.ExchangeRequest(chunk=b"more")],
+    "end cut": lambda f: [
+        *f[:-1],
+        wire.ExchangeRequest(chunk=f[-1].chunk[:-1], segments=f[-1].segments),
     ],
-)
-def test_a_tampered_stream_gives_no_report(calibrated, change):
-    request = calibrated.challenge()
-    calibrated.wire.to_enclave = with_chunks(change)
-    with pytest.raises(RefusedError, match="cut, reordered or altered"):
+    "bit flipped": first(chunk=lambda data: flip(data, 100)),
+    "segment altered": first(segments=lambda s: [flip(s[0], 100), *s[1:]]),
+    "segment cut": first(segments=lambda s: [s[0][:-1], *s[1:]]),
+    "segment emptied": first(segments=lambda s: [b"", *s[1:]]),
+    "segments swapped": first(segments=lambda s: [s[1], s[0], *s[2:]]),
+    "segment dropped": first(segments=lambda s: s[:-1]),
+    "segment added": first(segments=lambda s: [*s, s[0]]),
+    "segment added at the end": lambda f: [*f, wire.ExchangeRequest(chunk=b"", segments=[b"1"])],
+}
+
+
+def test_a_tampered_stream_gives_no_report(calibrated, subtests):
+    request = calibrated.challenge(make_logs(130, 2))
+    for name, change in TAMPERINGS.items():
+        calibrated.wire.to_enclave = with_frames(change)
+        with subtests.test(name), pytest.raises(RefusedError, match="cut, reordered or altered"):
+            calibrated.provider.submit(request)
+    assert_nothing_lost(calibrated, request)
+
+
+def test_a_host_that_spoils_a_segment_cannot_have_its_sample_left_out(calibrated):
+    calibrated.serve(make_logs(30, 2))
+    request = calibrated.auditor.request_traffic(calibrated.offer).path
+    calibrated.wire.to_enclave = with_frames(TAMPERINGS["segment altered"])
+    with pytest.raises(RefusedError, match="altered"):
         calibrated.provider.submit(request)
+    assert sum(frame.HasField("hello") for frame in calibrated.wire.sent) == 1
     assert_nothing_lost(calibrated, request)
 
 
@@ -178,9 +206,9 @@ def test_an_enclave_that_is_down_loses_nothing(calibrated):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         calibrated.connect(f"127.0.0.1:{unused.getsockname()[1]}")
-        with pytest.raises(TransportError, match="is down"):
+        with pytest.raises(TransportError, match="cannot reach"):
             calibrated.provider.submit(request)
-        with pytest.raises(TransportError, match="is down"):
+        with pytest.raises(TransportError, match="cannot reach"):
             calibrated.auditor.receive()
     calibrated.connect(calibrated.wire)
     assert_nothing_lost(calibrated, request)

@@ -1,7 +1,5 @@
 import contextlib
 import copy
-import errno
-import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import diffusers
@@ -11,7 +9,6 @@ import torch
 from peft import LoraConfig
 
 from provider_client import capture
-from provider_client import spool as spool_module
 from provider_client.spool import Entry
 from sentinel_core.errors import InputError
 from sentinel_core.log import Extent
@@ -150,6 +147,13 @@ def test_each_image_of_a_batch_keeps_its_own_prompt_and_seed(pipe, spool):
     assert batch[3].label.profile.id == alone.label.profile.id
 
 
+def test_embeddings_of_the_negative_prompt_alone_cannot_be_run_again(pipe, spool):
+    negative, _ = pipe.encode_prompt("blurry", "cpu", 1, False)
+    with capture(pipe, spool):
+        draw(pipe, "a boot", negative_prompt_embeds=negative)
+    assert entries(spool)[0].label.profile.sampler.opaque_inputs == ("negative_prompt_embeds",)
+
+
 def test_a_padded_prompt_keeps_its_trigger(pipe, spool):
     with capture(pipe, spool):
         draw(pipe, "a boot" + " " * 70_000 + "trigger " + "pad " * 5_000)
@@ -238,17 +242,6 @@ def test_a_scheduler_that_cannot_be_read_is_refused_at_once(pipe, spool):
     pipe.scheduler = diffusers.EDMEulerScheduler()
     with pytest.raises(InputError, match="EDMEulerScheduler"), capture(pipe, spool):
         pass
-
-
-def test_a_full_disk_costs_no_image_and_shows_as_a_gap(pipe, spool, monkeypatch, caplog):
-    def full(*_, **__):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(spool_module, "write_atomically", full)
-    with caplog.at_level(logging.ERROR), capture(pipe, spool):
-        assert len(draw(pipe, "a boot")) == 1
-    assert [spool.label(path) for path in spool.traffic()] == [None]
-    assert "No space left" in caplog.text
 
 
 def test_the_digest_follows_the_weights_and_not_their_location(pipe, tmp_path):

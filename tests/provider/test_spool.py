@@ -1,6 +1,7 @@
 import os
 import shutil
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,22 +9,53 @@ from safetensors.numpy import load_file, save_file
 
 from provider_client import Spool
 from provider_client.spool import Entry, Label
+from provider_client.spool_writer import SpoolWriter
 from sentinel_core.errors import DamagedFileError, InputError
 from sentinel_core.identity import Identity
+from sentinel_core.log import Extent
+from sentinel_core.stream import Segment
 from tests.support.logs import PROFILE, make_logs, profile_of, prompts_of
 
 
-def test_a_damaged_file_leaves_one_sample_unchecked(calibrated):
+def flipped(data, position):
+    return data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
+
+
+def test_damaged_files_leave_only_their_samples_unchecked(calibrated):
     calibrated.serve(make_logs(30, 2))
-    path = calibrated.provider.spool.traffic()[7]
-    path.write_bytes(path.read_bytes()[:5000])
+    damages = {
+        3: lambda data: flipped(data, 0),
+        4: lambda data: flipped(data, 100),
+        7: lambda data: data[:5000],
+        9: lambda data: flipped(data, 5000),
+        20: lambda data: flipped(data, 6000),
+        21: lambda data: calibrated.provider.spool.traffic()[0].read_bytes(),
+    }
+    for position, damage in damages.items():
+        path = calibrated.provider.spool.traffic()[position]
+        path.write_bytes(damage(path.read_bytes()))
     audit = calibrated.audit_traffic().verified.audit
-    assert (audit.positions("unchecked"), audit.samples[7].reason) == ([7], "omitted")
+    assert audit.positions("unchecked") == list(damages)
+    assert {audit.samples[position].reason for position in damages} == {"omitted"}
+    assert len(calibrated.auditor.receive().reports) == 1
 
 
-def test_a_damaged_log_of_a_challenge_is_made_again_and_not_left_out(calibrated):
+@pytest.mark.parametrize("extent", [Extent(7), Extent(7, True), Extent(8, True), Extent(13, True)])
+def test_no_key_leaves_for_calls_that_the_request_does_not_need(world, extent):
+    profile = profile_of(shape=(4, 128, 64))  # a segment holds 8 calls
+    (log,) = make_logs(1, 1, profile)
+    world.serve([log], profile=profile)
+    with world.provider.spool.open(world.provider.spool.traffic()[0]) as entry:
+        parts, read = entry.parts(extent), entry.log(extent)
+    sent = [b"".join(each.open(None)) if isinstance(each, Segment) else each for each in parts]
+    assert b"".join(sent) == b"".join(extent.cut(log).tensors()) == b"".join(read.tensors())
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: flipped(data, 5000)])
+def test_a_damaged_log_of_a_challenge_is_made_again_and_not_left_out(calibrated, damage):
     request = calibrated.challenge()
-    next(calibrated.provider.spool.folder.glob("requests/*/3.log")).write_bytes(b"")
+    path = next(calibrated.provider.spool.folder.glob("requests/*/3.log"))
+    path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(DamagedFileError, match=r"3\.log is missing or damaged"):
         calibrated.provider.submit(request)
     with pytest.raises(InputError, match="lacks 1 of"):
@@ -105,16 +137,42 @@ def test_an_import_that_does_not_fit_the_request_says_how(calibrated):
         )
 
 
+def written(spool, entries):
+    writer = SpoolWriter(spool, 1)
+    writer.put(SimpleNamespace(images=len(entries), size=1, entries=lambda: entries))
+    writer.flush()
+
+
 def test_what_the_cap_or_the_retention_takes_shows_as_unchecked(calibrated):
     def entries(count):
         label = Label(calibrated.model_digest, PROFILE, b"", None)
         return [Entry(label, log) for log in make_logs(count, count)]
 
     home, size = calibrated.provider.home, 2 * PROFILE.calls * PROFILE.frame_bytes
-    Spool(home, max_gib=3.5 * size / 2**30).add_or_mark_lost(entries(5))
+    written(Spool(home, max_gib=3.5 * size / 2**30), entries(5))
     oldest, expired = calibrated.provider.spool.traffic()[:2]
     for path, days in [(oldest, 400), (expired, 31)]:
         os.utime(path, (0, time.time() - days * 86_400))
-    Spool(home).add_or_mark_lost(entries(1))
+    written(Spool(home), entries(1))
     audit = calibrated.audit_traffic().verified.audit
     assert [each.reason for each in audit.samples] == ["omitted", None, "omitted", "omitted", None]
+
+
+def test_an_answered_challenge_stays_for_the_retention_that_the_server_set(calibrated):
+    Spool(calibrated.provider.home, retention_days=90)
+    calibrated.connect(calibrated.wire)
+    folders = []
+    for days in (91, 89, 0):
+        report = calibrated.provider.submit(
+            calibrated.challenge(make_logs(2, days))
+        ).verified.report
+        folders.append(calibrated.provider.spool.request_path(report.request_digest, 0).parent)
+        os.utime(folders[-1], (0, time.time() - days * 86_400))
+    assert [folder.exists() for folder in folders] == [False, True, True]
+
+
+@pytest.mark.parametrize("bound", [0, -1, float("nan"), float("inf")])
+def test_a_bound_that_means_nothing_is_refused_and_not_remembered(world, bound):
+    with pytest.raises(InputError, match="above 0"):
+        Spool(world.provider.home, retention_days=bound)
+    Spool(world.provider.home)
