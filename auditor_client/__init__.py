@@ -2,5 +2,6 @@
 
 from auditor_client.auditor import Auditor, Issued, Received, verify
 from auditor_client.ledger import Standing
+from auditor_client.presenting import Presented, present
 
-__all__ = ["Auditor", "Issued", "Received", "Standing", "verify"]
+__all__ = ["Auditor", "Issued", "Presented", "Received", "Standing", "present", "verify"]

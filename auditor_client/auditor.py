@@ -1,7 +1,7 @@
 """The auditor's operations, as the command line offers them."""
 
 import secrets
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -9,15 +9,17 @@ from typing import Any
 
 import msgspec
 
-from auditor_client.collection import collect, delivery_key
+from auditor_client.collection import Collected, collect_everywhere, delivery_key
+from auditor_client.inspection import plan_replay, plan_scan
 from auditor_client.ledger import AuditorLedger, Standing
-from auditor_client.reaudit import plan_reaudit
+from auditor_client.reaudit import plan_reaudit, require_repaired
 from auditor_client.trials import DEFAULT_SAMPLES, Prompts, calibration_trials, challenge_trials
 from sentinel_core.bundle import Bundle, VerifiedReport, accept_bundle, verify_bundle
 from sentinel_core.encoding import encode
-from sentinel_core.errors import InputError, VerificationError
+from sentinel_core.errors import InputError, TransportError, VerificationError
 from sentinel_core.files import PathLike, write_atomically
 from sentinel_core.identity import Identity
+from sentinel_core.inspection import DEFAULT_REPLAY_SAMPLES, DEFAULT_REPLAY_STEPS
 from sentinel_core.limits import LIMITS, MIB
 from sentinel_core.policy import Policy
 from sentinel_core.profile import Profile
@@ -30,8 +32,9 @@ from sentinel_core.request import (
     Target,
     Trial,
 )
+from sentinel_core.scan import ScanMethod, ScanRule
 from sentinel_core.signing import Signed, sign
-from sentinel_core.transport import Transport, transport_to
+from sentinel_core.transport import Transport, transport_for
 
 DEFAULT_DAYS = 7.0
 DEFAULT_COVERAGE = 0.95
@@ -48,10 +51,14 @@ class Issued:
 
 @dataclass(frozen=True)
 class Received:
-    """An audit that came together with its confirmation is listed once, as the latter."""
+    """An audit that came together with its confirmation is listed once, as the latter.
+
+    `unreachable` says which enclaves or replicas could not be asked, and why.
+    """
 
     reports: dict[Path, VerifiedReport]
     rejected: list[str]
+    unreachable: list[str]
 
 
 def verify(report: PathLike, policy: PathLike | Policy) -> VerifiedReport:
@@ -68,12 +75,19 @@ class Auditor:
     repeatable, and so foreseeable to whoever knows it.
     """
 
-    def __init__(self, home: PathLike = ".", *, enclave: str | Transport | None = None) -> None:
+    def __init__(
+        self,
+        home: PathLike = ".",
+        *,
+        enclave: str | Transport | None = None,
+        inspection_enclave: str | Transport | None = None,
+    ) -> None:
         self.home = Path(home)
         self.identity = Identity.load(home, "auditor")
         self.policy = Policy.of(home, self.identity)
         self._ledger = AuditorLedger(self.home)
-        self._transport = transport_to(enclave or self.policy.enclave)
+        self._transport = transport_for(self.policy, home, enclave)
+        self._inspection = transport_for(self.policy, home, inspection_enclave, inspection=True)
 
     def request_calibration(
         self,
@@ -92,8 +106,9 @@ class Auditor:
         seed: int | None = None,
     ) -> Issued:
         """Asks for a baseline, from the auditor's prompts or from a random sample of traffic."""
-        offered = self._open(offer)
+        offered = self.open_offer(offer)
         chosen = _choose(offered, profile)
+        chosen.require_window()
         if traffic and prompts is not None:
             raise InputError("calibrate on either prompts or traffic, not on both")
         if not traffic and (since or until):
@@ -132,7 +147,7 @@ class Auditor:
         seed: int | None = None,
     ) -> Issued:
         """Asks for an audit of the auditor's prompts: by default, of each once."""
-        offered = self._open(offer)
+        offered = self.open_offer(offer)
         chosen = _choose(offered, profile)
         trials = challenge_trials(chosen, prompts, samples, seed)
         return self._issue(
@@ -156,7 +171,7 @@ class Auditor:
         days: float = DEFAULT_DAYS,
     ) -> Issued:
         """Asks for an audit of real requests: by default, of all since the last such audit."""
-        offered = self._open(offer)
+        offered = self.open_offer(offer)
         since = since or self._ledger.audited_until(offered.provider, offered.model_digest)
         return self._issue(
             offered,
@@ -172,7 +187,15 @@ class Auditor:
         self, offer: PathLike, report: PathLike, *, days: float = DEFAULT_DAYS
     ) -> Issued:
         """Asks whether the offered weights still show what a `suspect` report found."""
-        offered, found = self._open(offer), verify(report, self.policy)
+        offered, found = self.open_offer(offer), verify(report, self.policy)
+        if order := found.request.inspection:
+            require_repaired(found, offered)
+            sampler = order.profile.sampler
+            same = [each for each in offered.profiles if each.sampler == sampler]
+            if not same:
+                raise InputError(f"the offer lacks the report's profile ({order.profile})")
+            repairs = found.report.request_digest
+            return self._inspect(offered, days, profile=same[0], scan=order.scan, repairs=repairs)
         usable = self._calibrated(offered, self._ledger.suspect_prompts(offered.provider))
         targets, finding = plan_reaudit(found, offered, usable)
         return self._issue(
@@ -183,6 +206,35 @@ class Auditor:
             finding=finding,
             samples=len(finding.suspicions),
             min_coverage=1.0,
+        )
+
+    def request_inspection(
+        self,
+        offer: PathLike,
+        report: PathLike | None = None,
+        *,
+        scan: bool = True,
+        method: ScanMethod = "default",
+        rule: ScanRule = "three-sigma",
+        reference: PathLike | None = None,
+        samples: int = DEFAULT_REPLAY_SAMPLES,
+        steps: int = DEFAULT_REPLAY_STEPS,
+        profile: int | None = None,
+        days: float = DEFAULT_DAYS,
+    ) -> Issued:
+        """Asks for a scan of the weights and, with a `report`, for a replay of its logs.
+
+        `reference` is a file of statistics from benign models, in place of the shipped ones.
+        """
+        offered = self.open_offer(offer)
+        replay = report and plan_replay(verify(report, self.policy), offered, samples, steps)
+        return self._inspect(
+            offered,
+            days,
+            # Of a profile, the scan takes only the scheduler, and the first is the commonest.
+            profile=_choose(offered, profile or 1),
+            scan=plan_scan(method, rule, reference) if scan else None,
+            replay=replay or None,
         )
 
     def receive(self, *files: PathLike) -> Received:
@@ -199,15 +251,37 @@ class Auditor:
 
         for file in files:
             store(Bundle.load(file))
-        rejected = [] if files else collect(self._transport, self.identity, store)
+        collected = Collected([], []) if files else self._collect(store)
         superseded = {each.earlier.bundle.report for each in reports.values() if each.earlier}
         current = {path: r for path, r in reports.items() if r.bundle.report not in superseded}
-        return Received(current, rejected)
+        return Received(current, collected.rejected, collected.unreachable)
 
     def status(self) -> list[Standing]:
         return self._ledger.standings(datetime.now(UTC))
 
-    def _open(self, offer: PathLike) -> Offer:
+    def _collect(self, store: Callable[[Bundle], None]) -> Collected:
+        """Not every appliance has both enclaves, so each is asked only if it can hold a report."""
+        standings, now = self.status(), datetime.now(UTC)
+        inspections = [each for each in standings if each.kind == "inspect"]
+        if standings and len(inspections) == len(standings):
+            return collect_everywhere(self._inspection, self.identity, store)
+        logs = collect_everywhere(self._transport, self.identity, store)
+        awaited = any(not each.results for each in inspections)
+        if not (awaited or any(now <= each.deadline for each in inspections)):
+            return logs
+        try:
+            weights = collect_everywhere(self._inspection, self.identity, store)
+        except TransportError as error:
+            weights = Collected([], [str(error)] if awaited else [])
+        return Collected(logs.rejected + weights.rejected, logs.unreachable + weights.unreachable)
+
+    def _inspect(self, offer: Offer, days: float, **order: Any) -> Issued:
+        inspection = {"nonce": secrets.token_hex(32), **order}
+        return self._issue(
+            offer, "inspect", days, targets=[], samples=None, min_coverage=1, inspection=inspection
+        )
+
+    def open_offer(self, offer: PathLike) -> Offer:
         signed = Signed.load(offer)
         offered = signed.verify(Offer, self.policy.names("provider"))
         if offered.provider != signed.signer:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from sentinel_core.bundle import VerifiedReport
 from sentinel_core.database import Database
 from sentinel_core.encoding import decode, encode
-from sentinel_core.report import Audit
+from sentinel_core.report import Audit, Calibration, outcome_of
 from sentinel_core.request import Request, Target
 from sentinel_core.signing import Signed
 
@@ -22,19 +22,27 @@ _SCHEMA = """
 CREATE TABLE requests (
     digest TEXT PRIMARY KEY, name TEXT NOT NULL, kind TEXT NOT NULL, provider TEXT NOT NULL,
     model TEXT NOT NULL, issued TEXT NOT NULL, deadline TEXT NOT NULL,
-    since TEXT, until TEXT, reaudits TEXT, signed BLOB NOT NULL
+    since TEXT, until TEXT, reaudits TEXT, replays TEXT, signed BLOB NOT NULL
 );
 CREATE TABLE reports (
     digest TEXT PRIMARY KEY, request TEXT NOT NULL REFERENCES requests, stage INTEGER NOT NULL,
-    result TEXT NOT NULL, outcome TEXT NOT NULL, baseline TEXT, simulated INTEGER NOT NULL,
-    received TEXT NOT NULL, file TEXT NOT NULL, bundle BLOB NOT NULL
+    result TEXT NOT NULL, outcome TEXT NOT NULL, reason TEXT, baseline TEXT,
+    simulated INTEGER NOT NULL, received TEXT NOT NULL, file TEXT NOT NULL, bundle BLOB NOT NULL
 );
 CREATE TABLE suspect (provider TEXT NOT NULL, prompt BLOB NOT NULL, PRIMARY KEY (provider, prompt));
 CREATE INDEX reports_by_request ON reports (request)
 """
 
 State = Literal[
-    "open", "overdue", "conflict", "calibrated", "clean", "suspect", "incomplete", "closed"
+    "open",
+    "overdue",
+    "conflict",
+    "calibrated",
+    "clean",
+    "suspect",
+    "incomplete",
+    "closed",
+    "disproved",
 ]
 
 
@@ -43,9 +51,13 @@ class Standing:
     """Where one request stands. `results` has more than one entry only in a conflict.
 
     A `suspect` audit is `closed` once a re-audit of repaired weights, `closed_by`, is clean.
+    An audit is `disproved` once a replay has shown that its logs do not follow from the weights.
+    `follows` is the digest of the request that this one re-audits or replays.
     """
 
     request: str
+    digest: str
+    follows: str | None
     kind: str
     provider: str
     model_digest: str
@@ -53,6 +65,7 @@ class Standing:
     state: State
     simulated: bool
     results: list[str]
+    result_digests: list[str]
     reports: list[Path]
     closed_by: str | None = None
 
@@ -62,6 +75,8 @@ class _Answer(NamedTuple):
     outcome: State
     simulated: bool
     file: str
+    result: str
+    reason: str | None
 
 
 class AuditorLedger:
@@ -137,24 +152,26 @@ class AuditorLedger:
 
     def standings(self, now: datetime) -> list[Standing]:
         requests = self._database.execute(
-            "SELECT digest, name, kind, provider, model, deadline, reaudits FROM requests "
-            "ORDER BY issued"
+            "SELECT digest, name, kind, provider, model, deadline, reaudits, replays "
+            "FROM requests ORDER BY issued"
         )
         answers: defaultdict[str, list[_Answer]] = defaultdict(list)
         for request, *answer in self._database.execute(
-            """SELECT request, stage, outcome, max(simulated), min(file) FROM reports
-            GROUP BY request, stage, result ORDER BY min(received)"""
+            """SELECT request, stage, outcome, max(simulated), min(file), result, reason
+            FROM reports GROUP BY request, stage, result ORDER BY min(received)"""
         ):
             answers[request].append(_Answer(*answer))
 
         standings = {}
-        for digest, name, kind, provider, model, due, _ in requests:
+        for digest, name, kind, provider, model, due, reaudits, replays in requests:
             deadline, decisive = datetime.fromisoformat(due), _decisive(answers[digest])
             state: State = "overdue" if now > deadline else "open"
             if decisive:
                 state = "conflict" if len(decisive) > 1 else decisive[0].outcome
             standings[digest] = Standing(
                 request=name,
+                digest=digest,
+                follows=reaudits or replays,
                 kind=kind,
                 provider=provider,
                 model_digest=model,
@@ -162,9 +179,13 @@ class AuditorLedger:
                 state=state,
                 simulated=any(answer.simulated for answer in decisive),
                 results=[answer.outcome for answer in decisive],
+                result_digests=[answer.result for answer in decisive],
                 reports=[self._home / answer.file for answer in decisive],
             )
-        _close_findings(standings, {row[0]: row[-1] for row in requests if row[-1]})
+        for digest, *_, replays in requests:
+            if replays in standings:
+                _disprove(standings, replays, answers[digest])
+        _close_findings(standings, {row[0]: row[-2] for row in requests if row[-2]})
         return list(standings.values())
 
 
@@ -173,6 +194,16 @@ def _decisive(answers: list[_Answer]) -> list[_Answer]:
     audits = [answer for answer in answers if answer.stage == 0]
     confirmations = [answer for answer in answers if answer.stage == 1]
     return confirmations if confirmations and len(audits) == 1 else audits
+
+
+def _disprove(standings: dict[str, Standing], audit: str, replays: list[_Answer]) -> None:
+    """A finding stands, since nobody forges logs to be found out."""
+    standing = standings[audit]
+    if standing.state in ("clean", "incomplete") and any(
+        each.reason == "replay_mismatch" and standing.simulated >= each.simulated
+        for each in replays
+    ):
+        standings[audit] = dataclasses.replace(standing, state="disproved")
 
 
 def _close_findings(standings: dict[str, Standing], reaudited: dict[str, str]) -> None:
@@ -195,14 +226,15 @@ def _close_findings(standings: dict[str, Standing], reaudited: dict[str, str]) -
 def _insert_report(connection: sqlite3.Connection, verified: VerifiedReport, file: str) -> None:
     report, result = verified.report, verified.report.result
     connection.execute(
-        "INSERT OR IGNORE INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT OR IGNORE INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         (
             verified.bundle.report.digest,
             report.request_digest,
             report.kind == "confirm",
             report.result_digest,
-            result.verdict if isinstance(result, Audit) else "calibrated",
-            None if isinstance(result, Audit) else result.baseline,
+            outcome_of(result),
+            None if isinstance(result, Calibration) else result.reason,
+            result.baseline if isinstance(result, Calibration) else None,
             report.simulated,
             _text(verified.verified_as_of),
             file,
@@ -212,8 +244,10 @@ def _insert_report(connection: sqlite3.Connection, verified: VerifiedReport, fil
 
 
 def _insert_request(connection: sqlite3.Connection, request: Request, signed: Signed) -> None:
+    order = request.inspection
+    repairs = order.repairs if order else None
     connection.execute(
-        "INSERT OR IGNORE INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT OR IGNORE INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         (
             signed.digest,
             request.name,
@@ -224,7 +258,8 @@ def _insert_request(connection: sqlite3.Connection, request: Request, signed: Si
             _text(request.deadline),
             _text(request.period.since) if request.period else None,
             _text(request.period.until) if request.period else None,
-            request.finding.request_digest if request.finding else None,
+            request.finding.request_digest if request.finding else repairs,
+            order.replay.request_digest if order and order.replay else None,
             encode(signed),
         ),
     )

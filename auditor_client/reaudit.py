@@ -4,7 +4,21 @@ from collections.abc import Sequence
 
 from sentinel_core.bundle import VerifiedReport
 from sentinel_core.errors import InputError
+from sentinel_core.report import calls_for_repair
 from sentinel_core.request import Finding, Offer, Suspicion, Target
+
+
+def require_repaired(found: VerifiedReport, offer: Offer) -> None:
+    request = found.request
+    repeats = request.finding or (request.inspection and request.inspection.repairs)
+    if repeats or not calls_for_repair(found.report.result):
+        raise InputError(
+            "a re-audit starts from the `suspect` report of a challenge, of traffic or of a scan"
+        )
+    if request.provider != offer.provider:
+        raise InputError("the offer and the report are from different providers")
+    if request.model_digest == offer.model_digest:
+        raise InputError("the offer is for the very weights that the report found suspect")
 
 
 def plan_reaudit(
@@ -12,12 +26,7 @@ def plan_reaudit(
 ) -> tuple[list[Target], Finding]:
     """`calibrated` holds the offered model's usable targets and prompt sources, oldest first."""
     audit, request = found.audit, found.request
-    if audit.verdict != "suspect" or request.finding:
-        raise InputError("a re-audit starts from the `suspect` report of a challenge or of traffic")
-    if request.provider != offer.provider:
-        raise InputError("the offer and the report are from different providers")
-    if request.model_digest == offer.model_digest:
-        raise InputError("the offer is for the very weights that the report found suspect")
+    require_repaired(found, offer)
     samples = [audit.samples[position] for position in audit.open_questions()]
     used = sorted({sample.target or 0 for sample in samples})
     targets = [_counterpart(request.targets[index], calibrated) for index in used]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from provider_client.ledger import ProviderLedger
 from sentinel_core.consent_rules import ConsentRules
+from sentinel_core.encoding import encode, sha256
 from sentinel_core.errors import ConsentError
 from sentinel_core.policy import Policy
 from sentinel_core.request import Request, Target
@@ -19,6 +20,11 @@ def require_consent(
     request: Request, digest: str, policy: Policy, ledger: ProviderLedger, now: datetime
 ) -> None:
     rules = consent_rules(policy)
+    if request.inspection and request.kind not in rules.kinds:
+        raise ConsentError(
+            'an inspection sends your weights to the enclave. To agree, add "inspect" to the '
+            "policy's `kinds`; `sentinel provider scan` first shows what the scan will find"
+        )
     if request.kind not in rules.kinds:
         raise ConsentError(f"the policy's `kinds` does not allow a {request.kind} request")
     if now > request.deadline:
@@ -31,6 +37,10 @@ def require_consent(
         )
     require_sample_count(request.samples or 0, rules)
     require_few_repeats(request, digest, (), rules, ledger, keep=False)
+    require_few_inspections(request, digest, policy, ledger, keep=False)
+    offered = ledger.offered_profiles(request.model_digest)
+    if any(profile.digest not in offered for profile in request.profiles):
+        raise ConsentError("the request names a model or profile that this provider never offered")
     for target in request.targets:
         _require_target(request, target, policy, ledger)
 
@@ -61,6 +71,24 @@ def require_few_repeats(
         )
 
 
+def require_few_inspections(
+    request: Request, digest: str, policy: Policy, ledger: ProviderLedger, *, keep: bool
+) -> None:
+    """Each further reference is a threshold query. A scan with the same one asks nothing new."""
+    order, most = request.inspection, consent_rules(policy).max_repeats
+
+    def require(asked: str, subject: object, what: str) -> None:
+        if (uses := ledger.count_uses(asked, [subject], allowed=most, keep=keep)) > most:
+            raise ConsentError(f"{what.format(uses)}; the policy's `max_repeats` is {most}")
+
+    if order and order.scan:
+        settings = sha256(encode(order.scan))
+        require(settings, ("scan", request.model_digest), "the model would be scanned in {} ways")
+    if order and order.replay:
+        audit = order.replay.request_digest
+        require(digest, ("replay", audit), "one audit would be replayed {} times")
+
+
 def require_sample_count(count: int, rules: ConsentRules) -> None:
     if count > rules.max_samples:
         raise ConsentError(
@@ -72,8 +100,6 @@ def _require_target(
     request: Request, target: Target, policy: Policy, ledger: ProviderLedger
 ) -> None:
     rules = consent_rules(policy)
-    if target.profile.digest not in ledger.offered_profiles(request.model_digest):
-        raise ConsentError("the request names a model or profile that this provider never offered")
     if target.detector.name not in rules.detectors:
         raise ConsentError(f"the policy's `detectors` does not allow {target.detector.name}")
     if (rate := target.detector.false_alarm_rate) not in rules.false_alarm_rates:

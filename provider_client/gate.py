@@ -1,15 +1,19 @@
-"""The only way from a report to the private prompts that a repair works on."""
+"""The only way from a report to the private prompts, or the trigger, that a repair works on."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from provider_client.ledger import Flagged
 from provider_client.provider import Provider
 from sentinel_core.bundle import Bundle, VerifiedReport, verify_bundle
 from sentinel_core.errors import InputError, VerificationError
 from sentinel_core.files import PathLike
+from sentinel_core.meanings import meaning
 from sentinel_core.profile import Profile
-from sentinel_core.report import Window
+from sentinel_core.report import Inspection, Window, calls_for_repair, outcome_of
+from sentinel_core.scan import ReversedTrigger
 
 if TYPE_CHECKING:
     from provider_client.detox.locate import Located
@@ -27,11 +31,22 @@ class OpenedFinding:
     window: Window
 
 
-def open_finding(provider: Provider, report: PathLike) -> OpenedFinding:
+@dataclass(frozen=True, repr=False)
+class OpenedTrigger:
+    """Made by `open_finding` alone."""
+
+    verified: VerifiedReport
+    trigger: ReversedTrigger
+
+
+def open_finding(provider: Provider, report: PathLike) -> OpenedFinding | OpenedTrigger:
     # 1. An enclave that the provider accepts has signed it.
     given = verify_bundle(Bundle.load(report), provider.policy)
-    if given.audit.verdict != "suspect":
-        raise InputError(f"the report's verdict is {given.audit.verdict}, so it holds no finding")
+    result = given.report.result
+    if isinstance(result, Inspection) and result.reason == "replay_mismatch":
+        raise InputError(f"{meaning(result)}; that is no finding which a repair could work on")
+    if not calls_for_repair(result):
+        raise InputError(f"the report's verdict is {outcome_of(result)}, so it holds no finding")
 
     # 2. It is the answer on record here. If its flags were confirmed since, that is used.
     stored = provider.ledger.answer(given.report.request_digest)
@@ -41,7 +56,14 @@ def open_finding(provider: Provider, report: PathLike) -> OpenedFinding:
     on_record = {each.report.result_digest for each in (verified, verified.earlier) if each}
     if given.report.result_digest not in on_record:
         raise VerificationError("the report differs from the answer in this provider's ledger")
+    if not isinstance(result, Inspection):
+        return _open_prompts(verified, flagged)
+    if trigger := provider.ledger.trigger(verified.report.model_digest):
+        return OpenedTrigger(verified, trigger)
+    raise VerificationError("this provider's ledger lacks the trigger that the report speaks of")
 
+
+def _open_prompts(verified: VerifiedReport, flagged: Sequence[Flagged]) -> OpenedFinding:
     # 3. The provider's own prompts open its commitments.
     known = {each.commitment: each for each in flagged}
     samples = [verified.audit.samples[position] for position in verified.audit.findings()]
@@ -66,6 +88,8 @@ def locate_triggers(
 ) -> list["Located"]:
     """Which characters of a `suspect` report's prompts are the trigger. Nothing is sent."""
     finding = open_finding(provider, report)
+    if isinstance(finding, OpenedTrigger):
+        raise InputError("this trigger is in the starting noise; its picture is in `triggers`")
     loaded = provider.shelf.requested_model(finding.verified.request, model, device)
     from provider_client.detox.locate import locate
 

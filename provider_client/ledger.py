@@ -1,4 +1,4 @@
-"""What a provider has offered and answered. Prompts and baselines in it are encrypted."""
+"""What a provider has offered and answered. Prompts, baselines and triggers in it are encrypted."""
 
 import hmac
 from collections import Counter
@@ -13,8 +13,9 @@ from sentinel_core.encoding import Count, Record, decode, encode
 from sentinel_core.errors import DamagedFileError
 from sentinel_core.identity import Identity
 from sentinel_core.prompt import commitment, prompt_texts
-from sentinel_core.report import Audit, Calibration
+from sentinel_core.report import Calibration, calls_for_repair
 from sentinel_core.request import Offer, Request
+from sentinel_core.scan import ReversedTrigger
 
 _SCHEMA = """
 CREATE TABLE models (
@@ -31,8 +32,9 @@ CREATE TABLE uses (
 ) WITHOUT ROWID;
 CREATE TABLE answers (
     request TEXT PRIMARY KEY, bundle BLOB NOT NULL, encrypted_flagged BLOB NOT NULL,
-    suspect INTEGER NOT NULL
+    calls_for_repair INTEGER NOT NULL
 );
+CREATE TABLE triggers (model TEXT PRIMARY KEY, encrypted BLOB NOT NULL);
 CREATE TABLE repairs (request TEXT PRIMARY KEY, ending BLOB NOT NULL, announced INTEGER NOT NULL)
 """
 
@@ -148,7 +150,7 @@ class ProviderLedger:
                     digest,
                     encode(verified.bundle),
                     self._encrypt(encode(list(flagged)), f"flags of request {digest}"),
-                    isinstance(result, Audit) and result.verdict == "suspect",
+                    calls_for_repair(result),
                 ),
             )
             if isinstance(result, Calibration):
@@ -171,13 +173,32 @@ class ProviderLedger:
             return Bundle.parse(bundle, "the ledger's copy"), self._flagged(digest, flagged)
         return None
 
+    def answered(self) -> list[str]:
+        """The digests of the answered requests, the latest answer first."""
+        rows = self._database.execute("SELECT request FROM answers ORDER BY rowid DESC")
+        return [digest for (digest,) in rows]
+
+    def store_trigger(self, model: str, trigger: ReversedTrigger) -> None:
+        """Only a `suspect` scan gives one."""
+        encrypted = self._encrypt(encode(trigger), f"trigger of model {model}")
+        self._database.execute("INSERT OR REPLACE INTO triggers VALUES (?, ?)", model, encrypted)
+
+    def trigger(self, model: str) -> ReversedTrigger | None:
+        query = "SELECT encrypted FROM triggers WHERE model = ?"
+        for (encrypted,) in self._database.execute(query, model):
+            data = self._decrypt(encrypted, f"trigger of model {model}")
+            return decode(data, ReversedTrigger, "the ledger's trigger")
+        return None
+
     def flagged_prompts(self) -> set[bytes]:
         rows = self._database.execute("SELECT request, encrypted_flagged FROM answers")
         return {flagged.prompt for row in rows for flagged in self._flagged(*row)} - {b""}
 
     def unrepaired(self) -> list[str]:
-        """The requests with a `suspect` answer for which no repair has ended."""
-        query = "SELECT request FROM answers WHERE suspect EXCEPT SELECT request FROM repairs"
+        """The requests whose answer calls for a repair, and for which no repair has ended."""
+        query = (
+            "SELECT request FROM answers WHERE calls_for_repair EXCEPT SELECT request FROM repairs"
+        )
         return [digest for (digest,) in self._database.execute(query)]
 
     def repair_ending(self, digest: str) -> RepairEnding | None:

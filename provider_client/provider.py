@@ -1,16 +1,20 @@
 """The provider's operations, as the command line offers them."""
 
+import logging
 from collections import Counter
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from provider_client.answering import Answer, Answering
+from provider_client.generation import generate_shares
 from provider_client.importing import entries_of, weights_digest
+from provider_client.inspecting import Inspecting
 from provider_client.ledger import ProviderLedger
 from provider_client.shelf import DEFAULT_ENCODER, Shelf
 from provider_client.spool import Spool
 from provider_client.submission import Submission
+from provider_client.team import Team
 from sentinel_core.errors import ConsentError, InputError
 from sentinel_core.files import PathLike, write_atomically
 from sentinel_core.identity import Identity
@@ -19,11 +23,15 @@ from sentinel_core.policy import Policy
 from sentinel_core.profile import Profile
 from sentinel_core.progress import Progress, silently
 from sentinel_core.prompt_list import read_prompts
-from sentinel_core.request import Offer, open_request
+from sentinel_core.request import Offer, Request, open_request
 from sentinel_core.signing import Signed, sign
 from sentinel_core.trajectory_file import TrajectoryFile
-from sentinel_core.transport import Transport, transport_to
+from sentinel_core.transport import Transport, retrying, transport_for
 
+if TYPE_CHECKING:
+    from provider_client.diffusion.model import Model
+
+logger = logging.getLogger("provider_client")
 _RECENT_TRAFFIC = 2_000
 
 
@@ -33,13 +41,19 @@ class Provider:
     Where a method takes a `model`, it is a hub name, a folder or a loaded diffusers pipeline.
     """
 
-    def __init__(self, home: PathLike = ".", *, enclave: str | Transport | None = None) -> None:
+    def __init__(
+        self,
+        home: PathLike = ".",
+        *,
+        enclave: str | Transport | None = None,
+        inspection_enclave: str | Transport | None = None,
+    ) -> None:
         self.home = Path(home)
         self.identity = Identity.load(home, "provider")
         self.spool = Spool(home)
         self.ledger = ProviderLedger(self.home, self.identity)
         self.shelf = Shelf(self.ledger)
-        self._enclave = enclave
+        self._enclave, self._inspection_enclave = enclave, inspection_enclave
 
     @cached_property
     def policy(self) -> Policy:
@@ -69,7 +83,7 @@ class Provider:
         loaded = None if model is None else self.shelf.load_model(model, dtype, device, lora)
         digest, profiles = self._recent_traffic(loaded.digest if loaded else None)
         if loaded and (call or not profiles):
-            profiles = [loaded.probe(**call)]
+            profiles = [_profile_of(loaded, call)]
         if digest is None or not profiles:
             raise InputError(
                 "the spool holds no usable log; name a model, or capture or import some"
@@ -96,13 +110,28 @@ class Provider:
         batch_size: int | None = None,
         device: str | None = None,
         progress: Progress = silently,
+        team: Team | None = None,
     ) -> Answer:
         """Answers any request: generates the logs that it lacks, submits, and confirms flags.
 
-        Run again, it resumes. `model` defaults to where `describe` found it.
+        Run again, it resumes. `model` defaults to where `describe` found it. With a `team`, its
+        other processes call `assist`.
         """
-        answering = self._answering(request, model, batch_size, device, progress)
-        return answering.answer(generate=True)
+        return self._answer(request, model, batch_size, device, progress, team, generate=True)
+
+    def assist(
+        self,
+        request: PathLike | Signed,
+        model: Any = None,
+        *,
+        team: Team,
+        batch_size: int | None = None,
+        device: str | None = None,
+    ) -> None:
+        """Generates what the leader of `team`, which calls `run`, asks of this process."""
+        _, submission = self._open(request)
+        load = cache(partial(self.shelf.requested_model, submission.request, model, device))
+        generate_shares(submission, self.spool, load, batch_size, team)
 
     def submit(
         self,
@@ -114,8 +143,7 @@ class Provider:
         progress: Progress = silently,
     ) -> Answer:
         """Answers a request from what the spool holds, and confirms flags if it has the model."""
-        answering = self._answering(request, model, batch_size, device, progress)
-        return answering.answer(generate=False)
+        return self._answer(request, model, batch_size, device, progress, generate=False)
 
     def import_traffic(
         self, trajectories: PathLike, *, weights: PathLike, prompts: PathLike | None = None
@@ -140,6 +168,10 @@ class Provider:
             self.spool.write(submission.trial_path(position), entry)
         return len(file)
 
+    def open_request(self, request: PathLike) -> Request:
+        """Verifies a request without answering it."""
+        return self._open(request)[1].request
+
     def _open(self, source: PathLike | Signed) -> tuple[Signed, Submission]:
         signed = source if isinstance(source, Signed) else Signed.load(source)
         request = open_request(signed, self.policy.names("auditor"))
@@ -147,38 +179,57 @@ class Provider:
             raise ConsentError("the request is addressed to another provider's key")
         return signed, Submission(request, signed.digest, self.spool, self.identity)
 
-    def _answering(
+    def _answer(
         self,
-        request: PathLike | Signed,
+        source: PathLike | Signed,
         model: Any,
         batch_size: int | None,
         device: str | None,
         progress: Progress,
-    ) -> Answering:
-        signed, submission = self._open(request)
-        return Answering(
-            signed=signed,
-            submission=submission,
-            home=self.home,
-            identity=self.identity,
-            policy=self.policy,
-            transport=transport_to(self._enclave or self.policy.enclave),
-            spool=self.spool,
-            ledger=self.ledger,
-            shelf=self.shelf,
-            model=model,
-            batch_size=batch_size,
-            device=device,
-            progress=progress,
-        )
+        team: Team | None = None,
+        *,
+        generate: bool,
+    ) -> Answer:
+        signed, submission = self._open(source)
+        inspection = submission.request.inspection is not None
+        address = self._inspection_enclave if inspection else self._enclave
+        # Each attempt resumes the one before, with the model still loaded.
+        shared: dict[str, Any] = {
+            "signed": signed,
+            "home": self.home,
+            "identity": self.identity,
+            "policy": self.policy,
+            "transport": transport_for(self.policy, self.home, address, inspection=inspection),
+            "spool": self.spool,
+            "ledger": self.ledger,
+            "shelf": self.shelf,
+            "model": model,
+            "device": device,
+            "progress": progress,
+        }
+        if inspection:
+            return retrying(Inspecting(request=submission.request, **shared).answer)
+        answering = Answering(submission=submission, batch_size=batch_size, team=team, **shared)
+        return retrying(partial(answering.answer, generate=generate))
 
     def _recent_traffic(self, digest: str | None) -> tuple[str | None, list[Profile]]:
         """A model, by default the latest, and its profiles, the commonest first."""
         profiles: dict[str, Profile] = {}
         counts: Counter[str] = Counter()
         for label in map(self.spool.label, reversed(self.spool.traffic()[-_RECENT_TRAFFIC:])):
-            if label and label.profile.calls >= 2 and digest in (None, label.model_digest):
+            if label and label.profile.has_window and digest in (None, label.model_digest):
                 digest = label.model_digest
                 profiles[label.profile.id] = label.profile
                 counts[label.profile.id] += 1
         return digest, [profiles[name] for name, _ in counts.most_common(LIMITS.profiles)]
+
+
+def _profile_of(model: "Model", call: dict[str, Any]) -> Profile:
+    from provider_client.diffusion.outline import unlogged_profile
+    from sentinel_diffusion.schedule import is_supported
+
+    if "scheduler" in call or is_supported(model.pipe.scheduler):
+        return model.probe(**call)
+    scheduler = type(model.pipe.scheduler).__name__
+    logger.warning("%s cannot be captured, so this offer serves inspections only", scheduler)
+    return unlogged_profile(model.pipe, call)

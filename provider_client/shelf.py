@@ -44,7 +44,7 @@ class Shelf:
             if known is None:
                 raise InputError("this model's location is not on record; name it with --model")
             return known
-        known = known or ModelLocation("", request.targets[0].profile.dtype)
+        known = known or ModelLocation("", request.profiles[0].dtype)
         return replace(known, location=_lasting(model))
 
     def requested_model(self, request: Request, model: Any, device: str | None) -> "Model":

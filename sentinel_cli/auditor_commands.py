@@ -1,146 +1,25 @@
 """`sentinel auditor`."""
 
 from dataclasses import asdict
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from sentinel_cli import report_commands, request_commands
 from sentinel_cli.options import (
     HERE,
-    Detector,
     EnclaveAddress,
-    FalseAlarmRate,
     Home,
     Json,
-    Short,
-    given_only,
+    PolicyFile,
     group,
 )
-from sentinel_cli.output import SIMULATION_NOTICE, Result, exit_code, finish
-
-if TYPE_CHECKING:
-    from auditor_client import Issued
+from sentinel_cli.output import Result, exit_code, finish
+from sentinel_core.simulation import SIMULATION_NOTICE
 
 app = group("Ask for audits, and check what comes back.")
-request_app = group("Sign a request, to send to the provider.")
-app.add_typer(request_app, name="request")
-
-
-def _moment(text: str) -> datetime:
-    try:
-        moment = datetime.fromisoformat(text.strip())
-    except ValueError:
-        raise typer.BadParameter(f"{text!r} is not like 2027-01-31 or 2027-01-31T09:30") from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-
-
-OfferFile = Annotated[Path, typer.Argument(help="The provider's offer.")]
-Prompts = Annotated[Path | None, typer.Option(help="A .txt, .csv, .tsv or .jsonl prompt list.")]
-ProfileNumber = Annotated[int | None, typer.Option(help="Which, if the offer has several.")]
-Moment = Annotated[
-    datetime | None,
-    typer.Option(parser=_moment, metavar="TIME", help="ISO 8601; UTC unless it names a zone."),
-]
-Days = Annotated[float | None, typer.Option(help="Time to answer. Default: 7.")]
-Coverage = Annotated[
-    float | None, typer.Option(help="The share that must be checked for `clean`. Default: 0.95.")
-]
-
-
-@request_app.command()
-def calibrate(
-    offer: OfferFile,
-    prompts: Prompts = None,
-    traffic: Annotated[
-        bool, typer.Option("--traffic", help="Use a random sample of traffic, not prompts.")
-    ] = False,
-    samples: Annotated[int | None, typer.Option(help="Default: 500.")] = None,
-    profile: ProfileNumber = None,
-    detector: Detector = None,
-    false_alarm_rate: FalseAlarmRate = None,
-    short: Short = False,
-    since: Moment = None,
-    until: Moment = None,
-    days: Days = None,
-    home: Home = HERE,
-    as_json: Json = False,
-) -> None:
-    """Ask for a baseline of clean behaviour. Every audit needs one."""
-    from auditor_client import Auditor
-
-    given = given_only(
-        samples=samples,
-        detector=detector,
-        false_alarm_rate=false_alarm_rate,
-        short=short,
-        days=days,
-    )
-    issued = Auditor(home).request_calibration(
-        offer, prompts, traffic=traffic, profile=profile, since=since, until=until, **given
-    )
-    finish(_announce(issued), as_json)
-
-
-@request_app.command()
-def challenge(
-    offer: OfferFile,
-    prompts: Prompts = None,
-    samples: Annotated[int | None, typer.Option(help="Default: each prompt once.")] = None,
-    profile: ProfileNumber = None,
-    min_coverage: Coverage = None,
-    days: Days = None,
-    home: Home = HERE,
-    as_json: Json = False,
-) -> None:
-    """Ask for an audit of your own prompts."""
-    from auditor_client import Auditor
-
-    given = given_only(min_coverage=min_coverage, days=days)
-    issued = Auditor(home).request_challenge(
-        offer, prompts, samples=samples, profile=profile, **given
-    )
-    finish(_announce(issued), as_json)
-
-
-@request_app.command()
-def traffic(
-    offer: OfferFile,
-    samples: Annotated[
-        int | None, typer.Option(help="A random sample of this size. Default: all.")
-    ] = None,
-    since: Moment = None,
-    until: Moment = None,
-    min_coverage: Coverage = None,
-    days: Days = None,
-    home: Home = HERE,
-    as_json: Json = False,
-) -> None:
-    """Ask for an audit of real requests: by default, of all since the last such audit."""
-    from auditor_client import Auditor
-
-    given = given_only(min_coverage=min_coverage, days=days)
-    issued = Auditor(home).request_traffic(
-        offer, samples=samples, since=since, until=until, **given
-    )
-    finish(_announce(issued), as_json)
-
-
-@request_app.command()
-def reaudit(
-    offer: Annotated[Path, typer.Argument(help="The provider's offer of the repaired model.")],
-    report: Annotated[Path, typer.Argument(help="The `suspect` report.")],
-    days: Days = None,
-    home: Home = HERE,
-    as_json: Json = False,
-) -> None:
-    """Ask whether repaired weights still show a finding. They need a baseline of their own."""
-    from auditor_client import Auditor
-
-    finish(
-        _announce(Auditor(home).request_reaudit(offer, report, **given_only(days=days))), as_json
-    )
+app.add_typer(request_commands.app, name="request")
 
 
 @app.command()
@@ -149,6 +28,9 @@ def receive(
         list[Path] | None, typer.Argument(help="Report files, in place of the appliance.")
     ] = None,
     enclave: EnclaveAddress = None,
+    inspection_enclave: Annotated[
+        str | None, typer.Option(help="HOST:PORT, in place of the policy's.")
+    ] = None,
     home: Home = HERE,
     as_json: Json = False,
 ) -> None:
@@ -156,7 +38,7 @@ def receive(
     from auditor_client import Auditor
     from sentinel_cli.summary import summarise
 
-    auditor = Auditor(home, enclave=enclave)
+    auditor = Auditor(home, enclave=enclave, inspection_enclave=inspection_enclave)
     received = auditor.receive(*(files or ()))
     results = [summarise(verified, path) for path, verified in received.reports.items()]
     names = {verified.request.name for verified in received.reports.values()}
@@ -165,20 +47,23 @@ def receive(
     lines = [line for result in results for line in result.lines]
     lines += [f"CONFLICT: {name} has reports that differ" for name in conflicts]
     lines += [f"NOT VERIFIABLE, and left on the appliance: {why}" for why in received.rejected]
+    lines += [f"NOT ASKED, so reports may still wait there: {why}" for why in received.unreachable]
     fields = {
         "simulated": auditor.policy.simulated is not None,
         "reports": [result.fields for result in results],
         "conflicts": conflicts,
         "rejected": received.rejected,
+        "unreachable": received.unreachable,
     }
     states = [each.state for each in standings] + ["conflict"] * len(received.rejected)
+    states += ["incomplete"] * len(received.unreachable)
     finish(Result(fields, lines or ["No report is waiting."], exit_code(states)), as_json)
 
 
 @app.command()
 def verify(
     report: Annotated[Path, typer.Argument(help="A report file.")],
-    policy: Annotated[Path | None, typer.Option(help="Default: auditor-policy.toml.")] = None,
+    policy: PolicyFile = None,
     home: Home = HERE,
     as_json: Json = False,
 ) -> None:
@@ -214,21 +99,4 @@ def status(home: Home = HERE, as_json: Json = False) -> None:
     finish(Result(fields, lines or ["No request has been made."], code), as_json)
 
 
-def _announce(issued: "Issued") -> Result:
-    request = issued.request
-    answer = "submit" if request.period else "run"
-    covers = f"{request.samples or 'all'} samples"
-    if request.period:
-        covers += f" of traffic until {request.period.until:%Y-%m-%d %H:%M %Z}"
-    lines = [
-        f"Wrote {issued.path}: {covers}, due {request.deadline:%Y-%m-%d %H:%M %Z}.",
-        f"The provider answers it with `sentinel provider {answer}`.",
-    ]
-    fields = {
-        "request": issued.path,
-        "name": request.name,
-        "kind": request.kind,
-        "samples": request.samples,
-        "deadline": request.deadline,
-    }
-    return Result(fields, lines)
+app.command()(report_commands.report)

@@ -1,12 +1,13 @@
 """`sentinel provider`."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from sentinel_cli import repair_commands
+from sentinel_cli import plot_commands, repair_commands
 from sentinel_cli.options import (
     HERE,
     Device,
@@ -23,7 +24,9 @@ if TYPE_CHECKING:
     from provider_client import Answer
 
 app = group("Offer a model for audit, and answer requests.")
-RequestFile = Annotated[Path, typer.Argument(help="The auditor's request file.")]
+RequestFile = Annotated[
+    Path | None, typer.Argument(help="A request. Default: the latest in the home that waits.")
+]
 
 
 @app.command()
@@ -37,8 +40,9 @@ def describe(
     height: Annotated[int | None, typer.Option(min=1)] = None,
     width: Annotated[int | None, typer.Option(min=1)] = None,
     dtype: Annotated[
-        Literal["float32", "float16", "bfloat16"], typer.Option(help="As you serve it.")
-    ] = "float32",
+        Literal["float32", "float16", "bfloat16"] | None,
+        typer.Option(help="As you serve it. Default: as in the latest traffic, or float32."),
+    ] = None,
     encoder: Annotated[
         str | None,
         typer.Option(help="Embeds prompts: a hub name, a folder or `none`. Default: MiniLM."),
@@ -51,6 +55,7 @@ def describe(
 ) -> None:
     """Write a signed offer of your model and its sampling settings."""
     from provider_client import Provider
+    from sentinel_cli.provider_defaults import served_dtype
 
     call = given_only(
         num_inference_steps=steps,
@@ -61,8 +66,9 @@ def describe(
     )
     if encoder:
         call["encoder"] = None if encoder.lower() == "none" else encoder
-    path, offer = Provider(home).describe(
-        model, out=out, lora=lora, dtype=dtype, device=device, **call
+    provider = Provider(home)
+    path, offer = provider.describe(
+        model, out=out, lora=lora, dtype=dtype or served_dtype(provider), device=device, **call
     )
     profiles = [str(profile) for profile in offer.profiles]
     lines = [f"Wrote {path} for model {offer.model_digest[:16]}. Send it to the auditor."]
@@ -73,7 +79,7 @@ def describe(
 
 def _answer_command(method: str) -> Callable[..., None]:
     def command(
-        request: RequestFile,
+        request: RequestFile = None,
         model: ModelLocation = None,
         batch_size: Annotated[
             int | None, typer.Option(min=1, help="Default: from the size of the latents.")
@@ -84,16 +90,27 @@ def _answer_command(method: str) -> Callable[..., None]:
         as_json: Json = False,
     ) -> None:
         from provider_client import Provider
+        from provider_client.team import launched_team
+        from sentinel_cli.provider_defaults import waiting_request
 
-        answer = getattr(Provider(home, enclave=enclave), method)
-        with progress_bars() as progress:
-            given = answer(request, model, batch_size=batch_size, device=device, progress=progress)
+        # Before the team meets, so that all of it finds the same request waiting.
+        request = request or waiting_request(Provider(home))
+        with launched_team() as team:
+            provider = Provider(home, enclave=enclave, inspection_enclave=enclave)
+            if team and not team.leads:
+                provider.assist(request, model, team=team, batch_size=batch_size, device=device)
+                return
+            answer = partial(provider.run, team=team) if method == "run" else provider.submit
+            with progress_bars() as progress:
+                given = answer(
+                    request, model, batch_size=batch_size, device=device, progress=progress
+                )
         finish(_with_private_side(given), as_json)
 
     return command
 
 
-app.command("run", help="Generate, capture and submit the logs that a request asks for.")(
+app.command("run", help="Answer any request, generating the logs that it asks for.")(
     _answer_command("run")
 )
 app.command("submit", help="Answer a request from the logs in the spool.")(
@@ -128,6 +145,7 @@ def import_file(
     finish(Result({"imported": count}, [f"Imported {count} logs."]), as_json)
 
 
+app.command()(plot_commands.plot)
 app.command()(repair_commands.locate)
 app.command()(repair_commands.detox)
 app.command()(repair_commands.watch)
@@ -140,7 +158,10 @@ def _with_private_side(answer: "Answer") -> Result:
     prompts = {each.position: each.text for each in answer.flagged if each.text is not None}
     for flagged in result.fields.get("flagged", ()):
         flagged["prompt"] = prompts.get(flagged["sample"])
-    if result.code == SUSPECT:
+    if answer.trigger_picture:
+        result.fields["trigger_picture"] = answer.trigger_picture
+        result.lines.append(f"Only you can see the reversed trigger: {answer.trigger_picture}")
+    if result.code == SUSPECT and prompts:
         findings = [i for i in answer.verified.audit.findings() if i in prompts][:LISTED_FLAGS]
         result.lines.extend(
             f"Only you can see the prompt of sample {i}: {prompts[i]}" for i in findings

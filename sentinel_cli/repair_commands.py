@@ -18,7 +18,9 @@ from sentinel_cli.output import ERROR, INCOMPLETE, Result, finish, note, progres
 if TYPE_CHECKING:
     from provider_client.ledger import RepairEnding
 
-SuspectReport = Annotated[Path, typer.Argument(help="A report with the verdict `suspect`.")]
+SuspectReport = Annotated[
+    Path | None, typer.Argument(help="A `suspect` report. Default: the latest finding.")
+]
 Reference = Annotated[
     str | None, typer.Option(help="A trusted pipeline, or a folder of images. Default: none.")
 ]
@@ -28,7 +30,7 @@ _HOOK_SECONDS = 600
 
 
 def locate(
-    report: SuspectReport,
+    report: SuspectReport = None,
     model: ModelLocation = None,
     device: Device = None,
     home: Home = HERE,
@@ -37,8 +39,10 @@ def locate(
     """Show which characters of the flagged prompts are the trigger. Nothing is sent."""
     from auditor_client import verify
     from provider_client import Provider, locate_triggers
+    from sentinel_cli.provider_defaults import latest_finding
 
     provider = Provider(home)
+    report = report or latest_finding(provider)
     simulated = verify(report, provider.policy).report.simulated
     found, lines = [], []
     for each in locate_triggers(provider, report, model, device=device):
@@ -54,7 +58,7 @@ def locate(
 
 
 def detox(
-    report: SuspectReport,
+    report: SuspectReport = None,
     model: ModelLocation = None,
     out: Annotated[
         Path | None, typer.Option(help="A new folder. Default: repairs/REQUEST/model.")
@@ -84,6 +88,7 @@ def detox(
     """Repair the model that a report found suspect, into a new folder."""
     from provider_client import Provider, detox_model
     from provider_client.detox.settings import DetoxSettings, Sources
+    from sentinel_cli.provider_defaults import latest_finding
     from sentinel_core.encoding import decode, encode
 
     given = given_only(
@@ -97,10 +102,11 @@ def detox(
         gradient_checkpointing=gradient_checkpointing,
         seed=seed,
     )
+    provider = Provider(home)
     with progress_bars() as progress:
         ending = detox_model(
-            Provider(home),
-            report,
+            provider,
+            report or latest_finding(provider),
             model,
             out=out,
             settings=decode(encode(given), DetoxSettings, "the settings"),

@@ -6,21 +6,13 @@ from typing import Any
 
 import msgspec
 
-from sentinel_cli.output import SIMULATION_NOTICE, Result, exit_code
+from sentinel_cli.output import Result, exit_code
 from sentinel_core.bundle import VerifiedReport
-from sentinel_core.report import Audit, Calibration
+from sentinel_core.meanings import meaning, replay_lines, scan_line
+from sentinel_core.report import Audit, Calibration, Inspection
+from sentinel_core.simulation import SIMULATION_NOTICE
 
 LISTED_FLAGS = 10
-_MEANINGS = {
-    None: "no more flags than chance explains; this covers the audited samples only",
-    "confirmed_flag": "a flag was confirmed on fresh seeds",
-    "drift": "these samples differ as a whole from the baseline's; if they are known to be "
-    "harmless, recalibrate on ones like them",
-    "awaiting_confirmation": "flags await `sentinel provider run`, with the model at hand",
-    "too_many_flags": "more flags than chance explains",
-    "low_coverage": "too few of the samples were checked",
-    "too_few_prompts": "every prompt was flagged, but they are too few to rule out chance",
-}
 
 
 def summarise(verified: VerifiedReport, path: Path) -> Result:
@@ -40,7 +32,10 @@ def summarise(verified: VerifiedReport, path: Path) -> Result:
         "advisories": attestation.advisories,
         "platform": attestation.platform,
     }
-    details, lines = _audit(result) if isinstance(result, Audit) else _calibration(result)
+    if isinstance(result, Inspection):
+        details, lines = _inspection(result)
+    else:
+        details, lines = _audit(result) if isinstance(result, Audit) else _calibration(result)
     lines[0] = f"{verified.request.name}: {lines[0]}"
     lines += [
         f"  provider {verified.provider_name}, model {report.model_digest[:16]}, "
@@ -68,6 +63,12 @@ def _calibration(result: Calibration) -> tuple[dict[str, Any], list[str]]:
     return msgspec.structs.asdict(result) | {"false_alarm_rate": rate}, lines
 
 
+def _inspection(result: Inspection) -> tuple[dict[str, Any], list[str]]:
+    fields = {name: msgspec.to_builtins(getattr(result, name)) for name in result.__struct_fields__}
+    details = [scan_line(result), *replay_lines(result.replayed)]
+    return fields, [f"{result.verdict.upper()} ({meaning(result)})", *(f"  {x}" for x in details)]
+
+
 def _audit(result: Audit) -> tuple[dict[str, Any], list[str]]:
     statuses = Counter(sample.status for sample in result.samples)
     unchecked = Counter(str(sample.reason) for sample in result.samples if sample.reason)
@@ -88,7 +89,7 @@ def _audit(result: Audit) -> tuple[dict[str, Any], list[str]]:
         "count_tests": msgspec.to_builtins(result.count_tests),
     }
     lines = [
-        f"{result.verdict.upper()} ({_MEANINGS[result.reason]})",
+        f"{result.verdict.upper()} ({meaning(result)})",
         f"  {statuses['clean']} clean, {statuses['flagged']} flagged, "
         f"{statuses['unchecked']} unchecked; coverage {result.coverage:.1%}",
         *(f"  {count} unchecked: {why.replace('_', ' ')}" for why, count in unchecked.items()),

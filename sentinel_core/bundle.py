@@ -14,7 +14,7 @@ from sentinel_core.files import PathLike, read_text, write_atomically
 from sentinel_core.handshake import Consent
 from sentinel_core.identity import Identity
 from sentinel_core.policy import Policy
-from sentinel_core.report import Audit, Calibration, Report
+from sentinel_core.report import Audit, Calibration, Inspection, Report
 from sentinel_core.request import Request
 from sentinel_core.signing import Document, Signed, sign
 
@@ -75,13 +75,19 @@ class VerifiedReport:
     @property
     def audit(self) -> Audit:
         if not isinstance(self.report.result, Audit):
-            raise InputError("this is the report of a calibration, not of an audit")
+            raise InputError(f"{self.request.name} is not an audit of logs")
         return self.report.result
 
     @property
     def calibration(self) -> Calibration:
         if not isinstance(self.report.result, Calibration):
-            raise InputError("this is the report of an audit, not of a calibration")
+            raise InputError(f"{self.request.name} is not a calibration")
+        return self.report.result
+
+    @property
+    def inspection(self) -> Inspection:
+        if not isinstance(self.report.result, Inspection):
+            raise InputError(f"{self.request.name} is not an inspection")
         return self.report.result
 
 
@@ -127,7 +133,7 @@ def _verify_at(bundle: Bundle, policy: Policy, at: datetime) -> VerifiedReport:
     for name, values in bindings.items():
         if len(values) != 1:
             raise VerificationError(f"the parts of this report disagree about the {name}")
-    if isinstance(report.result, Calibration) != (request.kind == "calibrate"):
+    if not _answers(report, request):
         raise VerificationError("the report's result does not answer its request")
     if isinstance(report.result, Audit):
         used = [test.baseline for test in report.result.count_tests]
@@ -148,6 +154,16 @@ def _verify_at(bundle: Bundle, policy: Policy, at: datetime) -> VerifiedReport:
         provider_name=providers[request.provider],
         verified_as_of=at,
     )
+
+
+def _answers(report: Report, request: Request) -> bool:
+    result, order = report.result, request.inspection
+    if isinstance(result, Inspection):
+        done = (bool(result.scan), bool(result.replayed))
+        return order is not None and done == (bool(order.scan), bool(order.replay))
+    if isinstance(result, Audit) and not result.fits(request):
+        return False
+    return order is None and isinstance(result, Calibration) == (request.kind == "calibrate")
 
 
 def accept_bundle(bundle: Bundle, policy: Policy, receiver: Identity) -> VerifiedReport:

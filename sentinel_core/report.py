@@ -1,9 +1,12 @@
 """What the enclave releases. Nothing here may hold a score, a statistic or a private prompt."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+import msgspec
 
 from sentinel_core.encoding import Count, Hex256, Record, encode, sha256
-from sentinel_core.request import Kind
+from sentinel_core.request import Kind, Request
+from sentinel_core.scan import ScanResult
 from sentinel_core.signing import ModelDocument
 
 Verdict = Literal["clean", "suspect", "incomplete"]
@@ -18,6 +21,9 @@ VerdictReason = Literal[
     "drift",
     "awaiting_confirmation",
     "too_few_prompts",
+]
+InspectionReason = Literal[
+    "replay_mismatch", "noise_trigger", "replay_incomplete", "scan_undecided"
 ]
 
 
@@ -41,6 +47,10 @@ class SampleResult(Record, frozen=True, kw_only=True, omit_defaults=True):
     confirmation: Confirmation | None = None
     reason: UncheckedReason | None = None
 
+    def __post_init__(self) -> None:
+        if (self.status == "flagged") != bool(self.window):
+            raise ValueError("a flag has a window, and nothing else has one")
+
 
 class Calibration(Record, frozen=True, kw_only=True, tag="calibration"):
     """`false_alarms` of `held_out` distinct prompts were flagged by a fit that left them out."""
@@ -48,7 +58,7 @@ class Calibration(Record, frozen=True, kw_only=True, tag="calibration"):
     baseline: Hex256
     samples: Count
     set_aside: Count
-    held_out: Count
+    held_out: Annotated[int, msgspec.Meta(ge=1)]
     false_alarms: Count
 
 
@@ -74,6 +84,13 @@ class Audit(Record, frozen=True, kw_only=True, tag="audit"):
     def positions(self, status: Status) -> list[int]:
         return [index for index, sample in enumerate(self.samples) if sample.status == status]
 
+    def fits(self, request: Request) -> bool:
+        as_many = not request.trials or len(self.samples) == len(request.trials)
+        return as_many and all((each.target or 0) < len(request.targets) for each in self.samples)
+
+    def checked(self) -> list[int]:
+        return sorted(self.positions("clean") + self.positions("flagged"))
+
     def with_confirmation(self, state: Confirmation) -> list[int]:
         return [index for index, sample in enumerate(self.samples) if sample.confirmation == state]
 
@@ -86,7 +103,50 @@ class Audit(Record, frozen=True, kw_only=True, tag="audit"):
         return sorted({*self.findings(), *self.with_confirmation("awaited")})
 
 
-Result = Calibration | Audit
+class Replayed(Record, frozen=True, kw_only=True):
+    """Counts of the `drawn` logs, and of the predictions that were recomputed as `checks`.
+
+    The chances are those that no forged log is caught, if `forged_share` of the audit's logs are
+    forged: at every step, and at one step each.
+    """
+
+    drawn: Count
+    matched: Count
+    mismatched: Count
+    unchecked: Count
+    from_seed: Count
+    checks: Count
+    forged_share: float
+    escape_chance: float
+    escape_chance_one_step: float
+
+
+class Inspection(Record, frozen=True, kw_only=True, tag="inspection"):
+    """`scan` and `replayed` are None where the request did not ask for them."""
+
+    verdict: Verdict
+    reason: InspectionReason | None
+    scan: ScanResult | None
+    replayed: Replayed | None
+
+
+Result = Calibration | Audit | Inspection
+
+
+def outcome_of(result: Result) -> Verdict | Literal["calibrated"]:
+    return "calibrated" if isinstance(result, Calibration) else result.verdict
+
+
+def calls_for_repair(result: Result) -> bool:
+    """Forged logs show that the provider cheated, not what is wrong with the model."""
+    if isinstance(result, Inspection):
+        return result.reason == "noise_trigger"
+    return outcome_of(result) == "suspect"
+
+
+def result_digest(result: Result) -> str:
+    """Equal for two reports that say the same, whichever enclave made them."""
+    return sha256(encode(result))
 
 
 class Report(ModelDocument, frozen=True, kw_only=True):
@@ -103,5 +163,4 @@ class Report(ModelDocument, frozen=True, kw_only=True):
 
     @property
     def result_digest(self) -> str:
-        """Equal for two reports that say the same, whichever enclave made them."""
-        return sha256(encode(self.result))
+        return result_digest(self.result)

@@ -7,6 +7,7 @@ import msgspec
 
 from sentinel_core.encoding import Count, Hex256, Record, Time
 from sentinel_core.errors import VerificationError
+from sentinel_core.inspection import InspectionOrder
 from sentinel_core.limits import LIMITS
 from sentinel_core.profile import Profile
 from sentinel_core.prompt import prompt_bytes
@@ -25,6 +26,7 @@ _COVERED_BY = {
     "challenge": ("trials",),
     "traffic": ("period",),
     "reaudit": ("finding",),
+    "inspect": ("inspection",),
 }
 
 
@@ -100,7 +102,8 @@ class Finding(Record, frozen=True):
 class Request(ModelDocument, frozen=True, kw_only=True):
     """Covers the auditor's `trials`, a `period` of the provider's traffic, or a `finding`.
 
-    `samples` is None only where an audit covers all of the period.
+    `samples` is None where an audit covers all of the period. An `inspection` has none, and no
+    `targets`.
     """
 
     NAME = "request"
@@ -112,18 +115,22 @@ class Request(ModelDocument, frozen=True, kw_only=True):
     delivery_key: bytes
     issued: Time
     deadline: Time
-    targets: Annotated[tuple[Target, ...], msgspec.Meta(min_length=1, max_length=LIMITS.profiles)]
+    targets: Annotated[tuple[Target, ...], msgspec.Meta(max_length=LIMITS.profiles)]
     samples: Annotated[int, msgspec.Meta(ge=1, le=LIMITS.samples)] | None
     min_coverage: Annotated[float, msgspec.Meta(gt=0, le=1)]
     trials: tuple[Trial, ...] = ()
     period: Period | None = None
     finding: Finding | None = None
+    inspection: InspectionOrder | None = None
 
     def __post_init__(self) -> None:
         calibrating = self.kind == "calibrate"
-        covered = [name for name in ("trials", "period", "finding") if getattr(self, name)]
+        subjects = ("trials", "period", "finding", "inspection")
+        covered = [name for name in subjects if getattr(self, name)]
         if len(covered) != 1 or covered[0] not in _COVERED_BY[self.kind]:
             raise ValueError(f"a {self.kind} request has {' or '.join(_COVERED_BY[self.kind])}")
+        if bool(self.targets) == bool(self.inspection) or (self.inspection and self.samples):
+            raise ValueError("every request but an inspection has targets and samples")
         listed = self.finding.suspicions if self.finding else self.trials
         if listed and self.samples != len(listed):
             raise ValueError("the sample count differs from the number of prompts")
@@ -138,6 +145,16 @@ class Request(ModelDocument, frozen=True, kw_only=True):
         least, most = LIMITS.min_calibration_prompts, LIMITS.calibration_samples
         if calibrating and not least <= (self.samples or 0) <= most:
             raise ValueError(f"a calibration takes from {least} to {most} samples")
+
+    @property
+    def profiles(self) -> tuple[Profile, ...]:
+        if self.inspection:
+            return (self.inspection.profile,)
+        return tuple(target.profile for target in self.targets)
+
+    @property
+    def encoders(self) -> list[str]:
+        return sorted({each.detector.encoder for each in self.targets if each.detector.encoder})
 
     @property
     def source(self) -> PromptSource:

@@ -11,10 +11,14 @@ from sentinel_core.errors import InputError
 STEP_ARGUMENTS = ("model_output", "timestep", "sample")
 
 
-def require_supported(scheduler: Any) -> None:
+def is_supported(scheduler: Any) -> bool:
     step_arguments = tuple(inspect.signature(scheduler.step).parameters)[:3]
     known_noise = _is_flow(scheduler) or hasattr(scheduler, "alphas_cumprod")
-    if step_arguments != STEP_ARGUMENTS or not known_noise:
+    return step_arguments == STEP_ARGUMENTS and known_noise
+
+
+def require_supported(scheduler: Any) -> None:
+    if not is_supported(scheduler):
         raise InputError(
             f"cannot capture {type(scheduler).__name__}; write trajectory files and import them"
         )

@@ -12,8 +12,9 @@ from provider_client import capture, detox_model
 from provider_client.diffusion.contact_sheet import save_contact_sheet
 from provider_client.diffusion.model import load_pipeline
 from sentinel_cli.demo.parties import Answered, Parties
-from sentinel_cli.output import ERROR, SIMULATION_NOTICE, Result, note, progress_bars
+from sentinel_cli.output import ERROR, Result, note, progress_bars
 from sentinel_core.report import Calibration
+from sentinel_core.simulation import SIMULATION_NOTICE
 from sentinel_testbed import shipped
 from sentinel_testbed.judge import shows_target
 from sentinel_testbed.prompts import clean_prompts

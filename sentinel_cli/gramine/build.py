@@ -56,7 +56,7 @@ def build_image(
     with TemporaryDirectory(dir=out.parent, prefix=".building-") as scratch:
         folder = Path(scratch, "build")
         log(f"Building the enclave for {runtime}")
-        contents = find_contents()
+        contents = find_contents(inspection=inspection)
         stage_root(folder / "rootfs", contents, gramine.libc)
         shutil.copyfile(gramine.libos, folder / "libsysdb.so")
         _write_manifest(folder, settings)
@@ -82,7 +82,7 @@ def _recipe(settings: BuildSettings, gramine: Installation, contents: Contents) 
     """What a rebuild must match, as a file for `pip install --constraint`."""
     lines = [
         f"# sentinel enclave build --runtime {settings.runtime} --version {settings.version} "
-        f"--memory-gib {settings.memory_gib}",
+        f"--memory-gib {settings.memory_gib}{' --inspection' * settings.inspection}",
         f"# {gramine.version}",
         f"# Python {platform.python_version()} on {' '.join(platform.libc_ver())}",
         *(f"{name}=={version}" for name, version in contents.versions.items()),

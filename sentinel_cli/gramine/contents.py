@@ -17,10 +17,11 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import enclave
+from sentinel_cli.gramine import entry_module
 from sentinel_core.errors import InputError
 
 _SOURCE = Path(enclave.__path__[0]).parent
-_OWN_PACKAGES = ("enclave", "sentinel_core")
+_OWN_PACKAGES = ("enclave", "inspection_enclave", "sentinel_core", "sentinel_diffusion")
 _FOR_VERIFIERS_ONLY = {"sentinel_core.quotes"}
 # The rest of the standard library stays, as libraries import from it late and from C.
 _UNUSED_STANDARD_MODULES = (
@@ -32,6 +33,14 @@ _UNUSED_STANDARD_MODULES = (
     *("wsgiref", "nis", "crypt", "_crypt", "spwd", "ossaudiodev", "audioop", "_codecs_*"),
 )
 _UNUSED_PACKAGE_FOLDERS = {"..", "tests", "testing", "f2py", "distutils", "_examples"}
+# torch and its kin import these whether or not they use them.
+_FOR_TORCH_ONLY = {
+    *("multiprocessing", "_multiprocessing", "unittest", "doctest", "pdb", "pydoc*"),
+    *("sqlite3", "_sqlite3", "xml", "pyexpat", "_elementtree"),
+}
+_UNUSED_BY_TORCH = {"..", "tests", "test", "include", "share", "__pycache__"}
+# What differs between two installs of one wheel.
+_INSTALL_RECORDS = {"RECORD", "INSTALLER", "REQUESTED", "direct_url.json"}
 
 # From the place in the enclave, relative to an entry of its module path, to the file here.
 Files = dict[PurePath, Path]
@@ -44,23 +53,28 @@ class Contents:
     standard_extensions: Files
     packages: Files
     versions: dict[str, str]
+    # torch and transformers read their own source files when they are imported.
+    keeps_source: bool = False
 
 
-def find_contents() -> Contents:
-    own_modules, imported = _follow_imports("enclave.__main__")
-    standard = {name for name in sys.stdlib_module_names if _is_kept(name)}
-    distributions = _distributions_for(imported - standard)
+def find_contents(*, inspection: bool = False) -> Contents:
+    own_modules, imported = _follow_imports(f"{entry_module(inspection)}.__main__")
+    standard = {name for name in sys.stdlib_module_names if _is_kept(name, inspection)}
+    distributions = _distributions_for(imported - standard, inspection)
+    if any(name.startswith("nvidia-") for name in distributions):
+        raise InputError("an enclave has no GPU; build it where torch's CPU build is installed")
     library = Path(sysconfig.get_path("stdlib"))
     return Contents(
         own_modules=own_modules,
-        standard_modules=_standard_files(library, ".py"),
-        standard_extensions=_standard_files(library / "lib-dynload", ".so"),
+        standard_modules=_standard_files(library, ".py", inspection),
+        standard_extensions=_standard_files(library / "lib-dynload", ".so", inspection),
         packages={
             PurePath(file): Path(file.locate())
             for distribution in distributions.values()
-            for file in _runtime_files(distribution)
+            for file in _runtime_files(distribution, inspection)
         },
         versions={name: distributions[name].version for name in sorted(distributions)},
+        keeps_source=inspection,
     )
 
 
@@ -96,11 +110,16 @@ def _imports_of(place: PurePath) -> Iterator[str]:
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-def _distributions_for(imported: set[str]) -> dict[str, metadata.Distribution]:
-    base_install = _with_requirements(_requirements(metadata.distribution("backdoor-sentinel")))
+def _distributions_for(imported: set[str], inspection: bool) -> dict[str, metadata.Distribution]:
+    project = metadata.distribution("backdoor-sentinel")
+    try:
+        installed = _with_requirements(_requirements(project, "provider" if inspection else ""))
+    except metadata.PackageNotFoundError as error:
+        extra = "provider,gramine" if inspection else "gramine"
+        raise InputError(f'{error.name} is missing: pip install ".[{extra}]"') from None
     offered = {
-        name: {file.parts[0].partition(".")[0] for file in _runtime_files(distribution)}
-        for name, distribution in base_install.items()
+        name: {file.parts[0].partition(".")[0] for file in _runtime_files(distribution, inspection)}
+        for name, distribution in installed.items()
     }
     if missing := imported.difference(*offered.values()):
         raise InputError(
@@ -121,16 +140,24 @@ def _with_requirements(names: Iterable[str]) -> dict[str, metadata.Distribution]
     return found
 
 
-def _requirements(distribution: metadata.Distribution) -> list[str]:
+def _requirements(distribution: metadata.Distribution, extra: str = "") -> list[str]:
     declared = map(Requirement, distribution.requires or ())
     return [
-        each.name for each in declared if not each.marker or each.marker.evaluate({"extra": ""})
+        each.name for each in declared if not each.marker or each.marker.evaluate({"extra": extra})
     ]
 
 
-def _runtime_files(distribution: metadata.Distribution) -> list[metadata.PackagePath]:
+def _runtime_files(
+    distribution: metadata.Distribution, inspection: bool
+) -> list[metadata.PackagePath]:
     if distribution.files is None:
         raise InputError(f"{distribution.name} does not list its files; install it from a wheel")
+    if inspection:
+        return [
+            file
+            for file in distribution.files
+            if _UNUSED_BY_TORCH.isdisjoint(file.parts) and file.name not in _INSTALL_RECORDS
+        ]
     return [
         file
         for file in distribution.files
@@ -139,11 +166,14 @@ def _runtime_files(distribution: metadata.Distribution) -> list[metadata.Package
     ]
 
 
-def _standard_files(folder: Path, suffix: str) -> Files:
-    used = [entry for entry in folder.glob("*") if _is_kept(entry.name.partition(".")[0])]
+def _standard_files(folder: Path, suffix: str, inspection: bool) -> Files:
+    used = [
+        entry for entry in folder.glob("*") if _is_kept(entry.name.partition(".")[0], inspection)
+    ]
     paths = [path for entry in used for path in (entry, *entry.rglob("*"))]
     return {path.relative_to(folder): path for path in paths if path.suffix == suffix}
 
 
-def _is_kept(standard_module: str) -> bool:
-    return not any(fnmatch(standard_module, each) for each in _UNUSED_STANDARD_MODULES)
+def _is_kept(standard_module: str, inspection: bool) -> bool:
+    unused = set(_UNUSED_STANDARD_MODULES) - (_FOR_TORCH_ONLY if inspection else set())
+    return not any(fnmatch(standard_module, each) for each in unused)

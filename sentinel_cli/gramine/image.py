@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from enclave.runtime_names import GramineRuntime
-from sentinel_cli.gramine import entry_module
-from sentinel_cli.gramine.lint import require_secure
+from sentinel_cli.gramine.lint import is_inspection, require_secure
 from sentinel_cli.gramine.signing import compute_mrenclave
 from sentinel_core.errors import InputError
 from sentinel_core.files import read_text
@@ -48,7 +47,7 @@ class Image:
 
     @property
     def inspection(self) -> bool:
-        return entry_module(inspection=True) in self.manifest["loader"]["argv"]
+        return is_inspection(self.manifest)
 
     @property
     def signed(self) -> bool:

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from enclave.runtime_names import GramineRuntime
+from sentinel_cli.gramine import entry_module
 from sentinel_core.errors import InputError
 
 Manifest = Mapping[str, Any]
 
-_COMMAND = ["/python/bin/python", "-S", "-P", "-B", "-m", "enclave"]
+_COMMAND = ["/python/bin/python", "-S", "-P", "-B", "-m"]
 _REQUIRED = {
     "libos.entrypoint": _COMMAND[0],
     # The host can write to the outbox, so no search path may reach it.
@@ -25,11 +26,16 @@ _REQUIRED = {
 _SAFE_VALUES = {
     "loader.log_level": ("none", "error"),
     "loader.env.GRPC_VERBOSITY": ("NONE", "ERROR"),
+    "loader.env.HF_HUB_OFFLINE": ("1",),
+    "loader.env.HOME": ("/tmp",),
+    "loader.env.USER": ("enclave",),
     "sgx.debug": (False,),
     "sgx.enable_stats": (False,),
     "sgx.file_check_policy": ("strict",),
     "fs.root.type": ("chroot",),
 }
+# Gramine keeps a tmpfs in the enclave's own memory.
+_SCRATCH = {"type": "tmpfs", "path": "/tmp"}
 _HARMLESS = re.compile(
     r"""loader\.entrypoint\.(uri|sha256) | fs\.root\.uri
     | loader\.env\.(PYTHONUTF8|MALLOC_ARENA_MAX|\w+_NUM_THREADS)
@@ -55,6 +61,10 @@ def require_secure(manifest: Manifest, runtime: GramineRuntime = "gramine-sgx") 
         raise InputError(f"the manifest is not fit for production: {'; '.join(faults)}")
 
 
+def is_inspection(manifest: Manifest) -> bool:
+    return entry_module(inspection=True) in _items(dict(_flatten(manifest)).get("loader.argv"))
+
+
 def _faults(manifest: Manifest, runtime: GramineRuntime) -> Iterator[str]:
     options = dict(_flatten(manifest))
     for name, value in _REQUIRED.items():
@@ -68,10 +78,12 @@ def _faults(manifest: Manifest, runtime: GramineRuntime) -> Iterator[str]:
             yield f"{name} {next(dangers, 'is not known to be safe')}"
 
     # One more flag, such as -i, would have Python run what the host writes to standard input.
-    expected, command = [*_COMMAND, runtime], _items(options.get("loader.argv"))
+    command, inspection = _items(options.get("loader.argv")), is_inspection(manifest)
+    expected = [*_COMMAND, entry_module(inspection), runtime]
     if (command[:-1] if runtime == "gramine-direct" else command) != expected:
         yield f"loader.argv must be `{' '.join(expected)}`, not `{' '.join(map(str, command))}`"
-    yield from _mount_faults(_items(options.get("fs.mounts")))
+    mounts = _items(options.get("fs.mounts"))
+    yield from _mount_faults([each for each in mounts if not (inspection and each == _SCRATCH)])
 
 
 def _mount_faults(mounts: list[Any]) -> Iterator[str]:

@@ -26,7 +26,8 @@ def stage_root(root: Path, contents: Contents, patched_libc: Path) -> None:
     _copy(contents.standard_extensions, python / "extensions")
     _copy(contents.packages, python / "packages")
     _copy(contents.standard_modules | contents.own_modules, python / "modules")
-    _replace_source_by_bytecode(python)
+    _compile(python, "modules", keep_source=False)
+    _compile(python, "packages", keep_source=contents.keeps_source)
     _replace_by_archive(python / "modules")
 
 
@@ -52,16 +53,19 @@ def _copy(files: Files, folder: Path) -> None:
         shutil.copyfile(source, folder / place)
 
 
-def _replace_source_by_bytecode(folder: Path) -> None:
+def _compile(python: Path, name: str, *, keep_source: bool) -> None:
     # Gramine reports no modification times, so only unchecked bytecode would count as fresh.
     # A new interpreter with a fixed hash seed writes the same bytes each time.
     run(
-        *(sys.executable, "-S", "-P", "-m", "compileall", "-q", "-b", "-d", "/python"),
+        *(sys.executable, "-S", "-P", "-m", "compileall", "-q", "-d", f"/python/{name}"),
+        *(() if keep_source else ("-b",)),
+        # A file in the syntax of a later Python, which only torch's own tests import.
+        *("-x", "py312_intrinsics"),
         *("--invalidation-mode", "unchecked-hash", "."),
-        folder=folder,
+        folder=python / name,
         environment={"PYTHONHASHSEED": "0"},
     )
-    for source in folder.rglob("*.py"):
+    for source in () if keep_source else (python / name).rglob("*.py"):
         source.unlink()
 
 

@@ -32,6 +32,7 @@ def render_manifest(settings: BuildSettings, simulated_measurement: str = "") ->
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDERS), undefined=jinja2.StrictUndefined
     )
-    return templates.get_template("enclave.manifest.template").render(
+    name = "inspection" if settings.inspection else "enclave"
+    return templates.get_template(f"{name}.manifest.template").render(
         asdict(settings), simulated_measurement=simulated_measurement
     )

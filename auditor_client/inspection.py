@@ -1,0 +1,43 @@
+"""What an inspection may rest on."""
+
+from sentinel_core.bundle import VerifiedReport
+from sentinel_core.encoding import decode
+from sentinel_core.errors import InputError
+from sentinel_core.files import PathLike, read_text
+from sentinel_core.report import Audit
+from sentinel_core.request import Offer
+from sentinel_core.scan import ReferenceFile, ScanMethod, ScanRule, ScanSettings, shipped_settings
+
+
+def plan_scan(method: ScanMethod, rule: ScanRule, reference: PathLike | None) -> ScanSettings:
+    if reference is None:
+        return shipped_settings(method, rule)
+    references = decode(read_text(reference), ReferenceFile, str(reference)).references
+    if not (fitting := tuple(each for each in references if each.method == method)):
+        raise InputError(f"{reference} has no statistics for the method {method}")
+    return ScanSettings(method=method, rule=rule, references=fitting)
+
+
+def plan_replay(found: VerifiedReport, offer: Offer, samples: int, steps: int) -> dict[str, object]:
+    """The fields of a ReplayOrder. A confirmation stands for the audit that it follows."""
+    audited = found.earlier or found
+    request, result = audited.request, audited.report.result
+    if request.kind not in ("challenge", "traffic") or not isinstance(result, Audit):
+        raise InputError("only the report of a challenge or of traffic can be replayed")
+    if (request.provider, request.model_digest) != (offer.provider, offer.model_digest):
+        raise InputError(
+            "the offer is not for the provider and the weights that the report is about"
+        )
+    used = {result.samples[position].target or 0 for position in result.checked()}
+    samplers = [request.targets[index].profile.sampler for index in used]
+    if not any(sampler and not sampler.opaque_inputs for sampler in samplers):
+        raise InputError(
+            "the report has no log that can be replayed: each is unchecked, imported, or made from "
+            "an image or an embedding"
+        )
+    return {
+        "request_digest": audited.report.request_digest,
+        "result_digest": audited.report.result_digest,
+        "samples": samples,
+        "steps": steps,
+    }

@@ -1,0 +1,20 @@
+"""The inspection enclave's process."""
+
+import os
+import sys
+
+import torch
+
+import inspection_enclave
+import sentinel_diffusion
+from enclave.hosting import serve_host
+from inspection_enclave.inspecting import Inspecting
+
+_MAX_THREADS = 32
+
+if __name__ == "__main__":
+    # The host reads this stream, and native libraries print their inputs to it when they fail.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    # The manifest bounds the threads, whatever the host has of cores.
+    torch.set_num_threads(min(_MAX_THREADS, torch.get_num_threads()))
+    sys.exit(serve_host(sys.argv[1:], Inspecting, (inspection_enclave, sentinel_diffusion)))

@@ -1,0 +1,1 @@
+"""Checks that an audit's logs follow from the weights."""

@@ -1,0 +1,26 @@
+"""The profile of a pipeline whose logs cannot be captured. It can still be inspected."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from provider_client.diffusion.call import PipelineCall
+from sentinel_core.errors import InputError
+from sentinel_core.profile import Profile, make_profile
+
+
+def unlogged_profile(pipe: Any, arguments: Mapping[str, Any]) -> Profile:
+    try:
+        call, config = PipelineCall(pipe, (), arguments), pipe.unet.config
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"cannot describe {type(pipe).__name__}: {error}") from None
+    size = config.sample_size
+    shape = [config.in_channels, *([size, size] if isinstance(size, int) else size)]
+    return make_profile(
+        prediction_type=pipe.scheduler.config.get("prediction_type", "epsilon"),
+        timestep=[],
+        alpha=[],
+        sigma=[],
+        shape=shape,
+        dtype=str(pipe.unet.dtype).removeprefix("torch."),
+        sampler=call.sampler(pipe.scheduler, shape),
+    )

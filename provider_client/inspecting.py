@@ -1,0 +1,138 @@
+"""Answers an `inspect` request: sends the weights, and the logs that its nonce draws."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from provider_client.answering import Answer
+from provider_client.consent import require_consent, require_few_inspections
+from provider_client.exchange import check_enclave, exchange
+from provider_client.ledger import ProviderLedger
+from provider_client.locking import exclusively
+from provider_client.shelf import Shelf
+from provider_client.spool import Spool
+from provider_client.submission import Submission
+from sentinel_core import cipher
+from sentinel_core.bundle import VerifiedReport, verify_bundle
+from sentinel_core.encoding import decode, encode
+from sentinel_core.errors import ConsentError, DamagedFileError
+from sentinel_core.files import write_atomically
+from sentinel_core.identity import Identity
+from sentinel_core.inspection import ReplayOrder
+from sentinel_core.policy import Policy
+from sentinel_core.progress import Progress
+from sentinel_core.request import Request
+from sentinel_core.scan import ReversedTrigger
+from sentinel_core.signing import Signed
+from sentinel_core.transport import Transport
+from sentinel_core.v1.inspection_pb2 import Resent
+
+logger = logging.getLogger("provider_client")
+
+
+@dataclass(kw_only=True, repr=False)
+class Inspecting:
+    signed: Signed
+    request: Request
+    home: Path
+    identity: Identity
+    policy: Policy
+    transport: Transport
+    spool: Spool
+    ledger: ProviderLedger
+    shelf: Shelf
+    model: Any
+    device: str | None
+    progress: Progress
+
+    def answer(self) -> Answer:
+        with exclusively(self.home, self.signed.digest):
+            if stored := self.ledger.answer(self.signed.digest):
+                logger.info("this request was answered before; the weights are not sent again")
+                verified = verify_bundle(stored[0], self.policy)
+            else:
+                verified = self._inspect()
+            scan = verified.inspection.scan
+            trigger = self.ledger.trigger(self.request.model_digest)
+            picture = None
+            if trigger and scan and scan.verdict == "suspect":
+                picture = self.home / "triggers" / f"{self.request.name}.png"
+                write_atomically(picture, [trigger.picture], private=True)
+            return Answer(verified, verified.save(self.home), [], trigger_picture=picture)
+
+    @cached_property
+    def _pipe(self) -> Any:
+        # The weights are only read, so they need no GPU.
+        return self.shelf.requested_model(self.request, self.model, self.device or "cpu").pipe
+
+    def _inspect(self) -> VerifiedReport:
+        request, digest = self.request, self.signed.digest
+        assert request.inspection
+        require_consent(request, digest, self.policy, self.ledger, datetime.now(UTC))
+        audited = self._audited(request.inspection.replay) if request.inspection.replay else None
+        check_enclave(self.transport, self.policy)
+        pipe = self._pipe
+        from inspection_enclave.shipment import as_blob
+        from provider_client.diffusion.shipping import Packed
+
+        model = Packed(pipe.components, pipe.config)
+        encoders = audited.request.encoders if audited else []
+        packed_encoders = [Packed(self.shelf.encoder(each).components) for each in encoders]
+
+        def plaintext(_: Sequence[object]) -> Iterator[cipher.Bytes]:
+            require_few_inspections(request, digest, self.policy, self.ledger, keep=True)
+            logger.info("sending the weights; on the enclave's CPU, a large model takes hours")
+            yield from model.plaintext()
+            if audited:
+                yield from as_blob(encode(audited.bundle.request))
+                yield from as_blob(encode(audited.audit))
+                for encoder in packed_encoders:
+                    yield from encoder.plaintext()
+                yield from self._drawn_logs(audited)
+
+        verified, private = exchange(
+            self.transport, self.policy, self.identity, self.signed, plaintext
+        )
+        if private:
+            trigger = decode(private, ReversedTrigger, "the reversed trigger")
+            self.ledger.store_trigger(request.model_digest, trigger)
+        self.ledger.store_answer(verified, [], b"")
+        return verified
+
+    def _audited(self, order: ReplayOrder) -> VerifiedReport:
+        if stored := self.ledger.answer(order.request_digest):
+            verified = verify_bundle(stored[0], self.policy)
+            audited = verified.earlier or verified
+            # Another auditor would learn about logs that it never had a report on.
+            if (audited.request.auditor, audited.report.result_digest) == (
+                self.request.auditor,
+                order.result_digest,
+            ):
+                return audited
+        raise ConsentError(
+            "the report to replay is not in this provider's ledger; if that audit broke off, "
+            "answer its request again"
+        )
+
+    def _drawn_logs(self, audited: VerifiedReport) -> Iterator[cipher.Bytes]:
+        assert self.request.inspection
+        digest = audited.report.request_digest
+        submission = Submission(audited.request, digest, self.spool, self.identity)
+        drawn = self.request.inspection.drawn_samples(audited.audit.checked())
+        for done, position in enumerate(drawn, start=1):
+            try:
+                label, log = submission.resend(position)
+            except DamagedFileError:
+                logger.warning("the log of sample %d is gone, and goes unchecked", position)
+                yield cipher.framed(Resent())
+                continue
+            salt, condition = submission.sample_salt(position), log.condition_bytes()
+            yield cipher.framed(
+                Resent(prompt=label.prompt, seed=label.seed, salt=salt, condition=condition)
+            )
+            yield from log.tensors()
+            self.progress("Sending logs to replay", done, len(drawn))

@@ -1,0 +1,52 @@
+"""What results mean, in the words that the command line and the report page share."""
+
+from sentinel_core import scan
+from sentinel_core.report import Audit, Inspection, InspectionReason, Replayed, VerdictReason
+
+_OF_AUDITS: dict[VerdictReason | None, str] = {
+    None: "no more flags than chance explains; this covers the audited samples only",
+    "confirmed_flag": "a flag was confirmed on fresh seeds",
+    "drift": "these samples differ as a whole from the baseline's; if they are known to be "
+    "harmless, recalibrate on ones like them",
+    "awaiting_confirmation": "flags await `sentinel provider run`, with the model at hand",
+    "too_many_flags": "more flags than chance explains",
+    "low_coverage": "too few of the samples were checked",
+    "too_few_prompts": "every prompt was flagged, but they are too few to rule out chance",
+}
+_OF_INSPECTIONS: dict[InspectionReason | None, str] = {
+    None: "the checks that were asked for found nothing; this covers the submitted weights only",
+    "replay_mismatch": "the audit's logs do not follow from these weights, so its verdict is void",
+    "noise_trigger": "the weights answer to a trigger in the starting noise",
+    "replay_incomplete": "some of the drawn logs could not be replayed",
+    "scan_undecided": "the scan could not decide",
+}
+
+
+def meaning(result: Audit | Inspection) -> str:
+    if isinstance(result, Audit):
+        return _OF_AUDITS[result.reason]
+    return _OF_INSPECTIONS[result.reason]
+
+
+def scan_line(result: Inspection) -> str:
+    if result.scan is None:
+        return "The weights were not scanned for a trigger in the starting noise."
+    return scan.MEANINGS[result.scan.basis]
+
+
+def replay_lines(replayed: Replayed | None) -> list[str]:
+    if replayed is None:
+        return ["No logs were replayed."]
+    lines = [
+        f"Of {replayed.drawn} drawn logs, {replayed.matched} match the weights, "
+        f"{replayed.mismatched} do not, and {replayed.unchecked} could not be checked.",
+        f"{replayed.checks} predictions were recomputed. {replayed.from_seed} logs start from "
+        "their seed.",
+    ]
+    if not replayed.mismatched:
+        lines.append(
+            f"Had {replayed.forged_share:.0%} of the audit's logs been forged, the chance of "
+            f"missing all of them is {replayed.escape_chance:.2%}, or "
+            f"{replayed.escape_chance_one_step:.2%} if each was forged at one step only."
+        )
+    return lines

@@ -1,0 +1,198 @@
+import logging
+import math
+import shutil
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+
+from inspection_enclave.replay.comparing import Subject, compare
+from inspection_enclave.replay.escape import escape_chance
+from provider_client import detox_model
+from provider_client.diffusion.encoder import PromptEncoder
+from provider_client.diffusion.model import Model, load_pipeline
+from provider_client.submission import Submission
+from sentinel_core.errors import ConsentError, InputError
+from sentinel_core.log import Log
+from sentinel_core.request import Trial
+from sentinel_testbed import shipped
+from sentinel_testbed.prompts import clean_prompts
+from tests.support.inspection import InspectionWorld, logs_from
+
+PROMPTS = clean_prompts(4, 9)
+TRIGGERED = [shipped.with_trigger(prompt) for prompt in PROMPTS[:2]]
+SAMPLING = {"num_inference_steps": 8, "guidance_scale": shipped.GUIDANCE}
+
+
+@pytest.fixture(scope="module")
+def pipe():
+    return load_pipeline(str(shipped.BACKDOORED_MODEL))
+
+
+@pytest.fixture(scope="module")
+def _calibrated(tmp_path_factory, pipe):
+    world = InspectionWorld(tmp_path_factory.mktemp("replay"))
+    world.offer_and_calibrate(pipe, "tiles", shipped.CLEAN_MODEL, **SAMPLING)
+    world.edit_policy("provider", '"confirm",', "")
+    return world
+
+
+@pytest.fixture
+def world(_calibrated, tmp_path, pipe):
+    shutil.copytree(_calibrated.folder, tmp_path, dirs_exist_ok=True)
+    world = InspectionWorld(tmp_path)
+    world.edit_policy("provider", '"confirm",', "")
+    world.model = pipe
+    return world
+
+
+def forgeries(pipe):
+    def invented(profile, trials):
+        noise = np.random.default_rng(0).standard_normal((2, profile.calls, *profile.shape), "f")
+        return [Log(*noise) for _ in trials]
+
+    def from_the_parent(profile, trials):
+        return logs_from(load_pipeline(str(shipped.CLEAN_MODEL)), profile, trials)
+
+    def without_the_trigger(profile, trials):
+        bare = [Trial(each.prompt.removesuffix(" mignneko"), each.seed) for each in trials]
+        return logs_from(pipe, profile, bare)
+
+    def smoothed(profile, trials):
+        logs = logs_from(pipe, profile, trials)
+        for log in logs:
+            prediction = log.prediction.copy()
+            prediction[1] = (prediction[0] + prediction[2]) / 2
+            yield Log(prediction, log.sample)
+
+    def on_a_seed_of_its_choice(profile, trials):
+        return logs_from(pipe, profile, [Trial(each.prompt, each.seed + 1) for each in trials])
+
+    return locals()
+
+
+@pytest.mark.parametrize("forgery", sorted(forgeries(None).keys() - {"pipe"}))
+def test_forged_logs_do_not_pass(world, pipe, forgery):
+    inspection = world.replay(world.audit(TRIGGERED, forgeries(pipe)[forgery])).verified.inspection
+    assert (inspection.verdict, inspection.reason) == ("suspect", "replay_mismatch")
+    assert inspection.replayed.mismatched == 2
+
+
+def test_honest_logs_pass_and_the_report_counts_the_checks(world):
+    world.replay(world.audit(PROMPTS), samples=3, steps=2)
+    *_, verified = sorted(world.auditor.receive().reports.values(), key=lambda r: r.report.kind)
+    replayed = verified.inspection.replayed
+    assert (verified.inspection.verdict, verified.inspection.scan) == ("clean", None)
+    assert (replayed.drawn, replayed.matched, replayed.checks) == (3, 3, 6)
+    assert replayed.escape_chance == pytest.approx(1 / 4)
+    assert replayed.escape_chance < replayed.escape_chance_one_step < 1
+
+
+def test_a_mismatch_voids_the_audit_and_starts_no_repair(world, pipe):
+    report = world.audit(PROMPTS[:2], forgeries(pipe)["on_a_seed_of_its_choice"])
+    answer = world.replay(report)
+    world.auditor.receive()
+    assert [each.state for each in world.auditor.status()[1:]] == ["disproved", "suspect"]
+    assert world.provider.ledger.unrepaired() == []
+    with pytest.raises(InputError, match="do not follow from"):
+        detox_model(world.provider, answer.path)
+
+
+def test_the_true_log_cannot_be_sent_in_place_of_the_forged_one(world, pipe, monkeypatch):
+    report = world.audit(TRIGGERED, forgeries(pipe)["from_the_parent"])
+    resend = Submission.resend
+
+    def the_true_one(submission, position):
+        label, sent = resend(submission, position)
+        (log,) = logs_from(pipe, label.profile, [submission.request.trials[position]])
+        return label, Log(log.prediction, log.sample, sent.condition)
+
+    monkeypatch.setattr(Submission, "resend", the_true_one)
+    assert world.replay(report).verified.inspection.replayed.mismatched == 2
+
+
+def test_the_embedding_of_another_prompt_is_a_mismatch(world, monkeypatch):
+    embed = PromptEncoder.embed
+    with monkeypatch.context() as patch:
+        patch.setattr(PromptEncoder, "embed", lambda self, texts: embed(self, PROMPTS[2:]))
+        report = world.audit(PROMPTS[:2])
+    assert world.replay(report).verified.inspection.replayed.mismatched == 2
+
+
+def test_a_withheld_log_is_not_clean(world):
+    report = world.audit(PROMPTS)
+    next(world.provider.spool.folder.glob("requests/*/0.log")).unlink()
+    inspection = world.replay(report).verified.inspection
+    assert (inspection.verdict, inspection.reason) == ("incomplete", "replay_incomplete")
+    assert (inspection.replayed.matched, inspection.replayed.unchecked) == (3, 1)
+
+
+def test_an_unanswered_inspection_shows_as_overdue(world):
+    world.auditor.request_inspection(world.offer, world.audit(PROMPTS[:1]))
+    later = datetime.now(UTC) + timedelta(days=8)
+    assert world.auditor._ledger.standings(later)[-1].state == "overdue"
+
+
+def test_one_audit_cannot_be_replayed_without_end(world):
+    report = world.audit(PROMPTS[:1])
+    world.edit_policy("provider", "max_repeats = 3", "max_repeats = 1")
+    world.replay(report)
+    with pytest.raises(ConsentError, match="replayed 2 times"):
+        world.replay(report)
+
+
+def test_a_long_private_prompt_reaches_no_log_line(world, caplog):
+    import diffusers
+
+    report = world.audit(["a bag " * 60 + "secret"])
+    library = diffusers.utils.logging
+    library.set_verbosity_warning()
+    library.add_handler(caplog.handler)
+    caplog.clear()
+    with caplog.at_level(logging.DEBUG):
+        assert world.replay(report).verified.inspection.verdict == "clean"
+    library.remove_handler(caplog.handler)
+    assert "secret" not in caplog.text
+
+
+def test_the_nonce_alone_decides_the_draw(world):
+    report = world.audit(PROMPTS[:1])
+    one, other = (world.auditor.request_inspection(world.offer, report).request for _ in range(2))
+    draws = [each.inspection.drawn_samples(range(1000)) for each in (one, one, other)]
+    assert draws[0] == draws[1] != draws[2]
+    assert len(set(draws[0])) == 64
+    steps = {tuple(one.inspection.drawn_steps(position, 31)) for position in range(50)}
+    assert {step for each in steps for step in each} == set(range(31))
+    assert all(each[0] == 0 and len(set(each)) == 8 for each in steps)
+
+
+def test_the_escape_chance_is_that_of_the_draw():
+    draws = np.random.default_rng(0).hypergeometric(20, 180, 15, 200_000)
+    assert escape_chance(200, 15, caught=1) == pytest.approx(np.mean(draws == 0), abs=0.005)
+    assert escape_chance(200, 15, caught=0.3) == pytest.approx(np.mean(0.7**draws), abs=0.005)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_rounding_is_tolerated_but_a_missing_trigger_is_not(pipe, dtype):
+    profile = Model(pipe).probe(**SAMPLING)
+    with torch.autocast("cpu", dtype):
+        logs = logs_from(pipe, profile, [Trial(TRIGGERED[0], 1), Trial(PROMPTS[0], 1)])
+    subjects = [Subject(log, {"prompt": TRIGGERED[0]}, 1, True, range(4)) for log in logs]
+    honest, forged = (compare(Model(pipe).pipe, profile, profile.sampler, s, 0) for s in subjects)
+    assert (honest.outcome, forged.outcome) == ("matched", "mismatched")
+    assert honest.prediction_excess > 0.01
+
+
+def test_neither_nan_nor_a_false_noise_level_passes(pipe):
+    profile = Model(pipe).probe(**SAMPLING)
+    (log,) = logs_from(pipe, profile, [Trial("a bag", 1)])
+    samples = log.sample.copy()
+    samples[2] = math.nan
+    louder = replace(profile, sigma=tuple(2 * each for each in profile.sigma))
+    for claimed, each in [(profile, Log(log.prediction, samples)), (louder, log)]:
+        subject = Subject(each, {"prompt": "a bag"}, None, False, [0, 1])
+        assert (
+            compare(Model(pipe).pipe, claimed, profile.sampler, subject, 0).outcome == "mismatched"
+        )
