@@ -1,7 +1,9 @@
 """Reads the decrypted stream, and reduces each log to its features before reading the next."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -9,13 +11,15 @@ from enclave.calibration import prompt_group
 from enclave.detectors.base import Detector, Floats
 from sentinel_core.cipher import Reader
 from sentinel_core.errors import InputError
-from sentinel_core.limits import LIMITS
+from sentinel_core.limits import LIMITS, MIB
 from sentinel_core.log import Log, log_digest, read_log
 from sentinel_core.prompt import SALT_BYTES, commitment
 from sentinel_core.report import UncheckedReason
 from sentinel_core.request import Request
 from sentinel_core.v1 import log_pb2
 
+# A larger log is let go before the next one is read.
+_OVERLAP_BYTES = 2 * MIB
 _OMISSIONS: dict[int, UncheckedReason] = {
     log_pb2.OMISSION_OMITTED: "omitted",
     log_pb2.OMISSION_NO_BASELINE_FITS: "no_baseline_fits",
@@ -59,28 +63,44 @@ def read_samples(
     """Ends without an error only if the whole stream is authentic."""
     if request.trials and count != len(request.trials):
         raise InputError(f"the stream announces {count} of the {len(request.trials)} samples")
-    for index in range(count):
-        header = reader.message(log_pb2.SampleHeader)
-        seed = header.seed if header.HasField("seed") else None
-        if len(header.salt) != SALT_BYTES:
-            raise InputError(f"sample {index} has no salt, or the log before it does not fit")
-        if request.trials:
-            trial = request.trials[index]
-            if (header.prompt, seed) != (trial.prompt_bytes(), trial.seed):
-                raise InputError(f"sample {index} is not the prompt and seed that were requested")
-        committed = commitment(header.salt, header.prompt, seed)
-        if header.omission in _OMISSIONS:
-            yield Absent(committed, _OMISSIONS[header.omission])
-        elif header.HasField("target") and header.target < len(detectors):
-            target, detector = header.target, detectors[header.target]
-            profile = request.targets[target].profile
-            log = read_log(reader, profile, detector.extent, header.condition)
-            features = measure(detector, log)
-            group = prompt_group(header.prompt, features)
-            yield Measured(committed, log_digest(header.salt, log), target, group, features)
-        else:
-            raise InputError(f"sample {index} names no profile of this request")
+    with ThreadPoolExecutor(1) as hasher:
+        # Each result is completed only after the next log has been read, while its own is hashed.
+        complete: Callable[[], Absent | Measured] | None = None
+        for index in range(count):
+            following = _read_sample(reader, index, request, detectors, hasher)
+            if complete:
+                yield complete()
+            complete = following
+        if complete:
+            yield complete()
     reader.finish()
+
+
+def _read_sample(
+    reader: Reader, index: int, request: Request, detectors: Sequence[Detector], hasher: Executor
+) -> Callable[[], Absent | Measured]:
+    header = reader.message(log_pb2.SampleHeader)
+    seed = header.seed if header.HasField("seed") else None
+    if len(header.salt) != SALT_BYTES:
+        raise InputError(f"sample {index} has no salt, or the log before it does not fit")
+    if request.trials:
+        trial = request.trials[index]
+        if (header.prompt, seed) != (trial.prompt_bytes(), trial.seed):
+            raise InputError(f"sample {index} is not the prompt and seed that were requested")
+    committed = commitment(header.salt, header.prompt, seed)
+    if header.omission in _OMISSIONS:
+        return partial(Absent, committed, _OMISSIONS[header.omission])
+    if not header.HasField("target") or header.target >= len(detectors):
+        raise InputError(f"sample {index} names no profile of this request")
+
+    target, detector = header.target, detectors[header.target]
+    log = read_log(reader, request.targets[target].profile, detector.extent, header.condition)
+    digest = hasher.submit(log_digest, header.salt, log)
+    features = measure(detector, log)
+    group = prompt_group(header.prompt, features)
+    if log.prediction.nbytes > _OVERLAP_BYTES:
+        digest.result()
+    return lambda: Measured(committed, digest.result(), target, group, features)
 
 
 def measure(detector: Detector, log: Log) -> Floats:

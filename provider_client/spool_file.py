@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import chain
 from typing import BinaryIO
 
 from sentinel_core import cipher
@@ -79,7 +78,7 @@ class OpenEntry:
     def log(self, extent: Extent) -> Log:
         profile = self.label.profile
         extent = replace(extent, calls=min(extent.calls, profile.calls))
-        pieces = chain.from_iterable(map(self._opened, self._parts(extent)))
+        pieces = map(self._opened, self._parts(extent))
         return read_log(cipher.Reader(pieces), profile, extent, self.condition)
 
     def _parts(self, extent: Extent) -> Iterator[Part]:
@@ -98,11 +97,11 @@ class OpenEntry:
                     yield segment
                 else:
                     # Its key would open calls that the request does not need.
-                    yield b"".join(self._opened(segment))[: wanted - start]
+                    yield self._opened(segment)[: wanted - start]
             offset = self._start_bytes + sum(stored.size for stored in index)
 
-    def _opened(self, part: Part) -> list[bytes]:
-        return part.open(self._damaged) if isinstance(part, Segment) else [bytes(part)]
+    def _opened(self, part: Part) -> cipher.Bytes:
+        return part.open(self._damaged) if isinstance(part, Segment) else part
 
 
 @lru_cache(maxsize=256)

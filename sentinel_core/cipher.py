@@ -46,6 +46,21 @@ def decrypt(
         raise failure from None
 
 
+def decrypt_whole(
+    key: bytes, context: bytes, ciphertext: bytes, failure: SentinelError
+) -> memoryview:
+    """In one writable piece, which an array can take over without a copy."""
+    decryptor = Cobblestone256Decryptor(key, context)
+    plaintext = memoryview(bytearray(len(ciphertext)))
+    try:
+        size = decryptor.update_into(ciphertext, plaintext)
+        last = decryptor.finalize()
+    except InvalidTag:
+        raise failure from None
+    plaintext[size : size + len(last)] = last
+    return plaintext[: size + len(last)]
+
+
 def framed(message: Message) -> bytes:
     output = io.BytesIO()
     proto.serialize_length_prefixed(message, output)
@@ -62,7 +77,7 @@ def parse(kind: type[M], data: bytes) -> M:
 class Reader:
     """Reads messages and raw bytes from decrypted pieces, holding no more than was asked for."""
 
-    def __init__(self, pieces: Iterable[bytes]) -> None:
+    def __init__(self, pieces: Iterable[Bytes]) -> None:
         self._pieces = iter(pieces)
         self._rest = memoryview(b"")
 
@@ -73,6 +88,13 @@ class Reader:
         buffer = bytearray(size)
         self.fill(memoryview(buffer))
         return bytes(buffer)
+
+    def borrow(self, size: int) -> memoryview | None:
+        """The next bytes without a copy, if they happen to be one whole writable piece."""
+        if self.at_end() or len(self._rest) != size or self._rest.readonly:
+            return None
+        piece, self._rest = self._rest, memoryview(b"")
+        return piece
 
     def fill(self, buffer: memoryview) -> None:
         while len(buffer) > len(self._rest):

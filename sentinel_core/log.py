@@ -68,7 +68,10 @@ def read_log(reader: Reader, profile: Profile, extent: Extent, condition: bytes)
         raise InputError(f"a condition must be at most {LIMITS.condition_size} float32 values")
 
     def tensor() -> Array:
-        values = np.empty((extent.calls, *profile.shape), numpy_dtype(profile.dtype))
+        shape, dtype = (extent.calls, *profile.shape), numpy_dtype(profile.dtype)
+        if piece := reader.borrow(extent.calls * profile.frame_bytes):
+            return np.frombuffer(piece, dtype).reshape(shape)
+        values = np.empty(shape, dtype)
         reader.fill(_raw(values))
         return values
 

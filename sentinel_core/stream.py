@@ -36,8 +36,8 @@ class Segment:
         key = secrets.token_bytes(cipher.KEY_BYTES)
         return cls(key, b"".join(cipher.encrypt(key, _SEGMENT, [plaintext])))
 
-    def open(self, failure: SentinelError) -> list[bytes]:
-        return list(cipher.decrypt(self.key, _SEGMENT, [self.ciphertext], failure))
+    def open(self, failure: SentinelError) -> memoryview:
+        return cipher.decrypt_whole(self.key, _SEGMENT, self.ciphertext, failure)
 
 
 Part = cipher.Bytes | Segment
@@ -64,7 +64,7 @@ def to_frames(key: bytes, parts: Iterable[Part]) -> Iterator[wire.ExchangeReques
     yield frame
 
 
-def from_frames(key: bytes, frames: Iterable[wire.ExchangeRequest]) -> Iterator[bytes]:
+def from_frames(key: bytes, frames: Iterable[wire.ExchangeRequest]) -> Iterator[cipher.Bytes]:
     """The plaintext. Each piece is authentic, but only the end shows that none is missing."""
     broken = VerificationError(BROKEN)
     segments: deque[bytes] = deque()
@@ -86,7 +86,7 @@ def from_frames(key: bytes, frames: Iterable[wire.ExchangeRequest]) -> Iterator[
         if not part.HasField("segment_key"):
             yield part.plain
         elif segments and len(part.segment_key) == cipher.KEY_BYTES:
-            yield from Segment(part.segment_key, segments.popleft()).open(broken)
+            yield Segment(part.segment_key, segments.popleft()).open(broken)
         else:
             raise broken
 

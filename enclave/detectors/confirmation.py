@@ -5,6 +5,7 @@ is that, without a few of its characters, the model draws what the whole prompt 
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from statistics import median
 
 import numpy as np
@@ -40,6 +41,7 @@ class EditConfirmer:
         def missing(positions: Iterable[int]) -> tuple[int, ...]:
             return tuple(each for each in positions if each not in features)
 
+        @cache
         def assessed(run: int, prompt_of: int) -> Assessment:
             row = self._layout.with_condition_of(features[run], features[prompt_of])
             return assess(self._layout, parameters, row)

@@ -10,7 +10,7 @@ from sentinel_core.profile import Profile
 
 # Predicted noise says nothing of the picture where the sample holds none of it.
 _LEAST_SIGNAL = 0.02
-_BLOCK_VALUES = 1 << 17
+_BLOCK_VALUES = 1 << 18
 
 
 def estimate_weights(profile: Profile) -> tuple[Floats, Floats]:
@@ -32,15 +32,13 @@ def estimate_weights(profile: Profile) -> tuple[Floats, Floats]:
             return np.ones_like(alpha), np.zeros_like(alpha)
 
 
-def weighted_sums(weights: Floats, frames: Array) -> NDArray[np.float32]:
-    """`weights @ frames`, a block at a time, so that no log is ever held in single precision."""
-    rows, single = frames.reshape(len(frames), -1), weights.astype(np.float32)
-    sums = np.empty((len(weights), rows.shape[1]), np.float32)
+def add_weighted(total: NDArray[np.float32], weights: NDArray[np.float32], frames: Array) -> None:
+    """Adds `weights @ frames`, a block at a time, so that no log is held in single precision."""
+    rows = frames.reshape(len(frames), -1)
     width = max(1, _BLOCK_VALUES // len(rows))
     for start in range(0, rows.shape[1], width):
         block = rows[:, start : start + width]
         if block.dtype != np.float32:
             # Ten times as fast as numpy on half precision.
             block = np.asarray(numkong.astype(block, "float32"))
-        sums[:, start : start + width] = single @ block
-    return sums
+        total[start : start + width] += weights @ block

@@ -1,6 +1,7 @@
 """A coarse grid over frames of any shape."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,8 +27,9 @@ class Grid:
             self._shape = (math.prod(channels), height, width)
         depth, height, width = self._shape
         self._channels = _starts(depth, MAX_CHANNELS)
-        self._rows = averaging(height, SIDE if width > 1 else SIDE * SIDE)
-        self._columns = averaging(width, SIDE if height > 1 else SIDE * SIDE)
+        self._rows = _averaging(height, SIDE if width > 1 else SIDE * SIDE)
+        self._columns = _averaging(width, SIDE if height > 1 else SIDE * SIDE)
+        self._channel_sizes = np.diff(self._channels, append=depth)[:, None]
         self.channels = len(self._channels)
         self.tiles = len(self._rows) * len(self._columns)
 
@@ -41,12 +43,18 @@ class Grid:
         else:
             tiles = self._rows @ frames.reshape(len(frames), *self._shape) @ self._columns.T
         totals = np.add.reduceat(tiles.astype(np.float64), self._channels, axis=1)
-        sizes = np.diff(self._channels, append=depth)
-        return np.asarray(totals.reshape(len(frames), self.channels, self.tiles) / sizes[:, None])
+        return np.asarray(
+            totals.reshape(len(frames), self.channels, self.tiles) / self._channel_sizes
+        )
 
 
-def averaging(length: int, parts: int) -> NDArray[np.float32]:
-    """The matrix that averages a sequence over near-equal runs: fewer, if it is too short."""
+def runs(length: int, parts: int) -> list[slice]:
+    """Cuts a sequence into near-equal runs: fewer, if it is too short."""
+    return [slice(*ends) for ends in pairwise([*_starts(length, parts).tolist(), length])]
+
+
+def _averaging(length: int, parts: int) -> NDArray[np.float32]:
+    """The matrix that averages a sequence over each of its `runs`."""
     run = np.searchsorted(_starts(length, parts), np.arange(length), "right") - 1
     members = run == np.arange(min(length, parts))[:, None]
     return np.asarray(members / members.sum(axis=1, keepdims=True), np.float32)

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from enclave.detectors.base import Floats
-from enclave.detectors.denoised import estimate_weights, weighted_sums
-from enclave.detectors.grid import Grid, averaging
+from enclave.detectors.denoised import add_weighted, estimate_weights
+from enclave.detectors.grid import Grid, runs
 from enclave.detectors.tnc import adjacent_mse
 from sentinel_core.errors import InputError
 from sentinel_core.log import Log
@@ -35,10 +36,12 @@ class TileFeatures:
         self.pairs = profile.calls - 1
 
         # The first call has a snapshot of its own: it shows the prompt before chance builds up.
-        later = averaging(self.pairs, _STAGES)
-        snapshots = np.zeros((1 + len(later), profile.calls))
-        snapshots[0, 0], snapshots[1:, 1:] = 1, later
-        self._weights = [snapshots * each for each in estimate_weights(profile)]
+        later = [slice(1 + run.start, 1 + run.stop) for run in runs(self.pairs, _STAGES)]
+        self._snapshots = [
+            (calls, [_averaged(weights[calls]) for weights in estimate_weights(profile)])
+            for calls in (slice(0, 1), *later)
+        ]
+        self._unweighted = np.flatnonzero(np.abs(estimate_weights(profile)[1]) < _TINY)
 
         self._opening = self._grid.channels * self._grid.tiles
         self._picture = 2 * self._opening + (2 + len(later)) * self._grid.tiles
@@ -47,22 +50,26 @@ class TileFeatures:
     def extract(self, log: Log) -> Floats:
         if log.sample is None:
             raise InputError("the detector tiles needs each step's sample beside its prediction")
-        estimates = weighted_sums(self._weights[0], log.prediction)
-        estimates += weighted_sums(self._weights[1], log.sample)
+        estimates = np.zeros((len(self._snapshots), log.sample[0].size), np.float32)
+        for estimate, (calls, weights) in zip(estimates, self._snapshots, strict=True):
+            add_weighted(estimate, weights[0], log.prediction[calls])
+            add_weighted(estimate, weights[1], log.sample[calls])
         ends = estimates[:: len(estimates) - 1]
         level, energy = self._grid.means(ends), self._grid.means(np.square(ends))
         contrast = np.sqrt(((1 + _CONTRAST_FLOOR) * energy - level**2).mean(axis=1).clip(0))
-        change = self._grid.means(np.square(np.diff(estimates, axis=0))).mean(axis=1)
+        steps = estimates[1:] - estimates[:-1]
+        change = self._grid.means(np.square(steps, out=steps)).mean(axis=1)
 
         # The paper compares predictions, and for flow models the latents themselves.
-        curves = [adjacent_mse(log.prediction), adjacent_mse(log.sample)]
+        curves = [adjacent_mse(each) for each in (log.prediction, log.sample)[: 1 + self._is_flow]]
         parts = [level, contrast, np.log(change + _TINY)]
-        parts += [np.log(curve + _TINY) for curve in curves[: 1 + self._is_flow]]
+        parts += [np.log(curve + _TINY) for curve in curves]
         if log.condition is not None:
             parts.append(log.condition)
         row = np.concatenate([part.reshape(-1) for part in parts], dtype=np.float64)
         # A matrix product may skip values whose weight is zero, and their NaN with them.
-        return row if np.isfinite(curves).all() else np.full_like(row, np.nan)
+        unweighted = np.isfinite(log.sample[self._unweighted]).all()
+        return row if unweighted else np.full_like(row, np.nan)
 
     def split(self, rows: Floats) -> Parts:
         return Parts(
@@ -74,3 +81,7 @@ class TileFeatures:
 
     def with_condition_of(self, row: Floats, other: Floats) -> Floats:
         return np.concatenate([row[: self._logged], other[self._logged :]])
+
+
+def _averaged(weights: Floats) -> NDArray[np.float32]:
+    return (weights / len(weights)).astype(np.float32)

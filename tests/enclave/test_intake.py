@@ -29,7 +29,7 @@ def test_a_stream_that_breaks_the_format_is_refused(calibrated, monkeypatch, cha
 
     def changed(*args):
         parts = genuine(*args)
-        return change([b"".join(p.open(None)) if isinstance(p, Segment) else p for p in parts])
+        return change([p.open(None) if isinstance(p, Segment) else p for p in parts])
 
     monkeypatch.setattr(Submission, "plaintext", changed)
     with pytest.raises(RefusedError, match=cause):

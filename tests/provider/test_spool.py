@@ -47,7 +47,7 @@ def test_no_key_leaves_for_calls_that_the_request_does_not_need(world, extent):
     world.serve([log], profile=profile)
     with world.provider.spool.open(world.provider.spool.traffic()[0]) as entry:
         parts, read = entry.parts(extent), entry.log(extent)
-    sent = [b"".join(each.open(None)) if isinstance(each, Segment) else each for each in parts]
+    sent = [each.open(None) if isinstance(each, Segment) else each for each in parts]
     assert b"".join(sent) == b"".join(extent.cut(log).tensors()) == b"".join(read.tensors())
 
 
