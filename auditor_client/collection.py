@@ -15,6 +15,9 @@ from sentinel_core.signing import sign
 from sentinel_core.transport import Conversation, GrpcTransport, Transport, retrying
 from sentinel_core.v1 import enclave_pb2 as wire
 
+# The others' reports should not wait for a replica that stays down.
+_ATTEMPTS_PER_REPLICA = 2
+
 
 @dataclass(frozen=True)
 class Collected:
@@ -38,7 +41,9 @@ def collect_everywhere(
     collected = Collected([], [])
     for name, replica in replicas.items():
         try:
-            collected.rejected.extend(retrying(partial(collect, replica, identity, store)))
+            collected.rejected.extend(
+                retrying(partial(collect, replica, identity, store), _ATTEMPTS_PER_REPLICA)
+            )
         except (TransportError, RefusedError) as error:
             collected.unreachable.append(f"replica {name} may hold further reports: {error}")
             if len(collected.unreachable) == len(replicas):

@@ -3,10 +3,12 @@
 import logging
 import sys
 import threading
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Literal
 
 from sentinel_core.encoding import Record, encode
+from sentinel_core.limits import LIMITS
 
 Call = Literal["exchange", "collect"]
 Ending = Literal["done", "refused", "busy", "too_slow", "broken"]
@@ -38,14 +40,18 @@ class Ended(Record, frozen=True, kw_only=True, tag="ended"):
     received_bytes: int
 
 
+Event = Logged | Authenticated | Ended
+
+
 class HostHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Without the traceback, which may quote a log or a prompt.
-        level, message = record.levelname.lower(), record.getMessage()
+        level, message = record.levelname.lower(), record.getMessage()[: LIMITS.log_line_characters]
         tell_host(Logged(level=level, message=message, tenant=serving_tenant.get()))
 
 
 def tell_host(message: Record) -> None:
-    with _one_line_at_a_time:
+    # The death of the host is no failure of the stream that happens to be logging.
+    with _one_line_at_a_time, suppress(BrokenPipeError):
         sys.stdout.write(encode(message).decode() + "\n")
         sys.stdout.flush()

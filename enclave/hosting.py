@@ -1,25 +1,28 @@
-"""An enclave process. It serves until its standard input closes, so it never outlives its host."""
+"""An enclave process. It ends when its standard input closes, so it never outlives its host."""
 
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import cast
 
 import msgspec
 
 from enclave import gramine
 from enclave.attestation_device import AttestationDevice
+from enclave.events import HostHandler, tell_host
 from enclave.runtime import Runtime, native_runtime
 from enclave.server import start_server
 from enclave.service import Enclave
 from enclave.session import WorkFactory
-from enclave.startup import Failed, HostCollateral, HostSettings, Quoted, Started
-from sentinel_core.encoding import Record, decode, encode
+from enclave.startup import Failed, HostCollateral, HostSettings, Quoted, Started, Stop
+from sentinel_core.encoding import decode
 from sentinel_core.errors import InputError, SentinelError
 from sentinel_core.evidence import SgxEvidence
 
-GRACE_SECONDS = 10
+_Order = cast(type[HostCollateral | Stop], HostCollateral | Stop)
 
 
 def serve_host(
@@ -33,26 +36,33 @@ def serve_host(
         settings = decode(sys.stdin.readline(), HostSettings, "the host's settings")
         runtime = _runtime(arguments, settings, more_source)
         enclave = Enclave(runtime, settings.admitted, work)
-        mark = "simulated enclave" if enclave.simulated else "enclave"
-        logging.basicConfig(
-            stream=sys.stdout, level=logging.INFO, format=f"{mark}: %(levelname)s: %(message)s"
-        )
+        logging.basicConfig(handlers=[HostHandler()], level=logging.INFO)
         if isinstance(enclave.evidence, SgxEvidence):
-            _tell_host(Quoted(quote=enclave.evidence.quote))
-            _attach_collateral(enclave, sys.stdin.readline())
-        server, address = start_server(enclave, settings.listen)
+            tell_host(Quoted(quote=enclave.evidence.quote))
+            given = decode(sys.stdin.readline(), HostCollateral, "the host's collateral")
+            _attach_collateral(enclave, given)
+        server, address = start_server(enclave, settings.listen, observe=tell_host)
     except (SentinelError, OSError) as error:
-        _tell_host(Failed(reason=str(error)))
+        tell_host(Failed(reason=str(error)))
         return 1
-    _tell_host(
+    tell_host(
         Started(address=address, measurement=runtime.measurement, simulated=enclave.simulated)
     )
+    server.stop(_obey_host(enclave)).wait()
+    # An ordinary exit would wait for work that has lost its client, which can take hours.
+    os._exit(0)
+
+
+def _obey_host(enclave: Enclave) -> float:
+    """Returns the time that running streams get. A host that died may soon have a successor."""
     for line in sys.stdin:
         try:
-            _attach_collateral(enclave, line)
+            order = decode(line, _Order, "the host's order")
+            if isinstance(order, Stop):
+                return order.grace_seconds
+            _attach_collateral(enclave, order)
         except InputError as error:
             logging.warning("%s", error)
-    server.stop(GRACE_SECONDS).wait()
     return 0
 
 
@@ -70,12 +80,7 @@ def _runtime(
     raise InputError(f"there is no runtime {' '.join(arguments)}")
 
 
-def _attach_collateral(enclave: Enclave, line: str) -> None:
+def _attach_collateral(enclave: Enclave, given: HostCollateral) -> None:
     if not isinstance(enclave.evidence, SgxEvidence):
-        raise InputError("the host sent a further line, which a simulated enclave has no use for")
-    collateral = decode(line, HostCollateral, "the host's collateral").collateral
-    enclave.evidence = msgspec.structs.replace(enclave.evidence, collateral=collateral)
-
-
-def _tell_host(message: Record) -> None:
-    print(encode(message).decode(), flush=True)
+        raise InputError("the host sent collateral, which a simulated enclave has no use for")
+    enclave.evidence = msgspec.structs.replace(enclave.evidence, collateral=given.collateral)

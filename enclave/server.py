@@ -2,9 +2,10 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ Observer = Callable[[Authenticated | Ended], None]
 
 # The enclave sends these only to a party that has proved an admitted key.
 _FOR_TENANTS = ("ready", "parcel", "end")
+_LAST_STEPS: dict[str, Ending] = {"outcome": "done", "refusal": "refused"}
 # For health checks, and for telling a client that there is no room.
 _SPARE_THREADS = 8
 _WATCH_SECONDS = 0.1
@@ -46,7 +48,17 @@ class _Shell:
             return
         try:
             self.rooms.strangers.enter(client)
-            ending = yield from self._converse(call, frames, client)
+            with closing(self._replies(call, frames, client)) as replies:
+                for reply in replies:
+                    # Settled first, since a client may hang up the moment that it has its answer.
+                    ending = _LAST_STEPS.get(reply.WhichOneof("step"), "broken")
+                    data = reply.SerializeToString()
+                    client.start_waiting(len(data))
+                    yield data
+                    client.stop_waiting()
+            if ending == "broken" and not client.gone:
+                ending = "done"
+            _await_end(frames, client)
         except BusyError:
             ending = "busy"
             context.abort(grpc.StatusCode.UNAVAILABLE, BUSY)
@@ -64,9 +76,10 @@ class _Shell:
                 )
             )
 
-    def _converse(
+    def _replies(
         self, call: Call, frames: Iterator[bytes], client: Client
-    ) -> Generator[bytes, None, Ending]:
+    ) -> Generator[Any, None, None]:
+        """Holds back the first reply for a tenant until there is a place for it."""
         replies: Generator[Any, None, None]
         if call == "exchange":
             room = self.rooms.exchanges
@@ -74,23 +87,17 @@ class _Shell:
         else:
             room = self.rooms.collections
             replies = self._enclave.collect(_received(frames, wire.CollectRequest, client))
-        step = None
         with closing(replies):
             for reply in replies:
-                step = reply.WhichOneof("step")
-                if step in _FOR_TENANTS and not client.authenticated:
+                if not client.authenticated and reply.WhichOneof("step") in _FOR_TENANTS:
                     self.rooms.strangers.leave(client)
                     client.authenticate()
                     serving_tenant.set(True)
                     self._observe(Authenticated(call=call))
                     room.enter(client)
                 if client.gone:
-                    return "broken"
-                data = reply.SerializeToString()
-                client.start_waiting(len(data))
-                yield data
-                client.stop_waiting()
-        return "refused" if step == "refusal" else "done"
+                    return
+                yield reply
 
 
 def _received(frames: Iterator[bytes], kind: Any, client: Client) -> Iterator[Any]:
@@ -99,11 +106,19 @@ def _received(frames: Iterator[bytes], kind: Any, client: Client) -> Iterator[An
         try:
             data = next(frames, None)
         except grpc.RpcError:
+            client.gone = True
             raise TransportError("the connection broke") from None
         client.stop_waiting(len(data or b""))
         if data is None:
             return
         yield parse(kind, data)
+
+
+def _await_end(frames: Iterator[bytes], client: Client) -> None:
+    """HAProxy may lose the last reply of a stream that the server ends before the client does."""
+    client.start_waiting()
+    with suppress(grpc.RpcError):
+        deque(frames, maxlen=0)
 
 
 def _health(request: object, context: object) -> bytes:

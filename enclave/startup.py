@@ -1,7 +1,8 @@
 """The lines of JSON between a host and its enclave process.
 
 The host sends `HostSettings`, and gets `Started` or `Failed`. On SGX it first gets `Quoted`, which
-it answers with `HostCollateral`; it may send a newer one at any later time.
+it answers with `HostCollateral`; it may send a newer one at any later time. While it serves,
+the enclave sends the events of `enclave/events.py`, until the host sends `Stop`.
 """
 
 from sentinel_core.encoding import Hex256, Record
@@ -23,10 +24,16 @@ class Quoted(Record, frozen=True, kw_only=True, tag="quoted"):
     quote: bytes
 
 
-class HostCollateral(Record, frozen=True, kw_only=True):
+class HostCollateral(Record, frozen=True, kw_only=True, tag="collateral"):
     """The enclave only passes it on. Each verifier checks Intel's signatures for itself."""
 
     collateral: Collateral
+
+
+class Stop(Record, frozen=True, kw_only=True, tag="stop"):
+    """Take no new stream, and give the running ones this long to end."""
+
+    grace_seconds: float
 
 
 class Started(Record, frozen=True, kw_only=True, tag="started"):

@@ -1,7 +1,7 @@
 """`sentinel enclave`."""
 
 import signal
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,8 +9,9 @@ import typer
 
 from enclave.runtime_names import GramineRuntime, RuntimeName
 from sentinel_cli.options import Json, group
-from sentinel_cli.output import SIMULATION_NOTICE, Result, finish, note, show
+from sentinel_cli.output import Result, finish, note, show
 from sentinel_core.errors import InputError, SentinelError
+from sentinel_core.simulation import SIMULATION_NOTICE
 
 if TYPE_CHECKING:
     from sentinel_cli.gramine.image import Image
@@ -44,9 +45,14 @@ def serve(
     build: Annotated[Path | None, typer.Option(help=f"For Gramine. Default: {BUILD}.")] = None,
     collateral: CollateralFile = None,
     pccs: Pccs = None,
+    metrics: Annotated[str | None, typer.Option(help="HOST:PORT for Prometheus.")] = None,
+    grace: Annotated[
+        int, typer.Option(min=0, max=86_400, help="Seconds that running audits get at a stop.")
+    ] = 10,
     as_json: Json = False,
 ) -> None:
-    """Serve audits until stopped."""
+    """Serve audits until stopped. With --json, the log on stderr is JSON too."""
+    from sentinel_cli.enclave_metrics import Metrics
     from sentinel_cli.enclave_process import EnclaveProcess
     from sentinel_cli.gramine.collateral import collateral_source
     from sentinel_cli.gramine.image import Image
@@ -59,25 +65,36 @@ def serve(
     if image and image.runtime != runtime:
         raise InputError(f"{image.folder} was built for --runtime {image.runtime}, not {runtime}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    state = state or Path("inspection-state" if inspection else "enclave-state")
+    counted = Metrics(state)
     with (
         suppress(KeyboardInterrupt),
+        # Outside the process, so that the metrics last until its last stream has ended.
+        ExitStack() as scraping,
         EnclaveProcess(
-            state=state or Path("inspection-state" if inspection else "enclave-state"),
+            state=state,
             listen=listen
             or (inspection_beside(DEFAULT_ADDRESS) if inspection else DEFAULT_ADDRESS),
             inspection=inspection,
             admitted=admitted,
             log=note,
+            structured=as_json,
+            observe=counted.observe,
+            grace_seconds=grace,
             image=image,
             collateral=collateral_source(collateral, pccs),
         ) as process,
     ):
         started = process.started
         lines = [f"Enclave {started.measurement} listens on {started.address}."]
+        if metrics:
+            metrics = scraping.enter_context(counted.serving(metrics, started, process.pid))
+            lines.append(f"Its metrics are at http://{metrics}/metrics.")
         if started.simulated:
             lines.append(SIMULATION_NOTICE)
         fields = {
             "address": started.address,
+            "metrics": metrics,
             "measurement": started.measurement,
             "simulated": started.simulated,
         }

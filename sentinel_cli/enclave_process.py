@@ -10,8 +10,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, Self, cast
 
+from enclave.events import Event
 from enclave.runtime_names import RuntimeName
-from enclave.startup import Failed, HostCollateral, HostSettings, Quoted, Started
+from enclave.startup import Failed, HostCollateral, HostSettings, Quoted, Started, Stop
+from sentinel_cli.enclave_log import EnclaveLog
 from sentinel_cli.gramine import entry_module
 from sentinel_cli.gramine.collateral import CollateralSource, current_collateral, describe_platform
 from sentinel_cli.gramine.image import Image
@@ -24,8 +26,8 @@ from sentinel_core.files import read_text, write_atomically
 from sentinel_core.identity import Card
 
 REFRESH_SECONDS = 3600.0
-_STOP_SECONDS = 15
-_Reply = cast(type[Quoted | Started | Failed], Quoted | Started | Failed)
+_EXIT_SECONDS = 5
+_Reply = Quoted | Started | Failed
 
 
 def prepare_image(
@@ -44,7 +46,7 @@ def prepare_image(
 
 
 class EnclaveProcess:
-    """Native without an `image`. `log` gets each line that the enclave prints."""
+    """Native without an `image`. `log` gets the log's lines, in JSON if `structured`."""
 
     def __init__(
         self,
@@ -56,6 +58,9 @@ class EnclaveProcess:
         image: Image | None = None,
         collateral: CollateralSource | None = None,
         inspection: bool = False,
+        structured: bool = False,
+        observe: Callable[[Event], None] = lambda _: None,
+        grace_seconds: float = 0,
     ) -> None:
         runtime: RuntimeName = image.runtime if image else "native"
         if runtime == "gramine-sgx" and not collateral:
@@ -66,7 +71,9 @@ class EnclaveProcess:
             how = "with" if image.inspection else "without"
             raise InputError(f"{image.folder} was built {how} --inspection, and is served so too")
         _claim_state(state, runtime)
-        self._state, self._log, self._collateral = state, log, collateral
+        self._state, self._collateral = state, collateral
+        self._log = EnclaveLog(log, simulated=runtime != "gramine-sgx", structured=structured)
+        self._observe, self._grace_seconds = observe, grace_seconds
         self._stopping = threading.Event()
         settings = HostSettings(
             listen=listen, state=str(state.resolve()), admitted=tuple(card.key for card in admitted)
@@ -99,7 +106,7 @@ class EnclaveProcess:
                 self._process.communicate()
                 raise
             self._resources = resources.pop_all()
-        self._relay = threading.Thread(target=self._relay_output, daemon=True)
+        self._relay = threading.Thread(target=self._next_reply, daemon=True)
         self._relay.start()
 
     def __enter__(self) -> Self:
@@ -107,14 +114,14 @@ class EnclaveProcess:
 
     def __exit__(self, *exception: object) -> None:
         with self._resources:
-            self._stopping.set()
+            self.begin_stop()
+            # A second Ctrl-C ends the wait.
+            with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+                self._process.wait(self._grace_seconds + _EXIT_SECONDS)
+            self._process.kill()
+            self._process.wait()
             with suppress(BrokenPipeError):
                 self._input.close()
-            try:
-                self._process.wait(_STOP_SECONDS)
-            except subprocess.TimeoutExpired:
-                self._process.kill()
-                self._process.wait()
             self._relay.join()
             self._output.close()
 
@@ -122,20 +129,22 @@ class EnclaveProcess:
     def pid(self) -> int:
         return self._process.pid
 
+    def begin_stop(self) -> None:
+        """It takes no new stream, and ends once the running ones have, or their grace is over."""
+        self._stopping.set()
+        self._send(Stop(grace_seconds=self._grace_seconds))
+
     def wait(self) -> int:
         return self._process.wait()
 
     def _send(self, message: Record) -> None:
         # If the enclave has ended, its output and its status say why.
         with suppress(BrokenPipeError):
-            print(encode(message).decode(), file=self._input, flush=True)
+            self._input.write(encode(message).decode() + "\n")
+            self._input.flush()
 
     def _await_start(self) -> Started:
-        for line in self._output:
-            if not line.startswith("{"):
-                self._log(line.rstrip())
-                continue
-            reply = decode(line, _Reply, "the enclave's reply")
+        while reply := self._next_reply():
             if isinstance(reply, Failed):
                 raise InputError(f"the enclave cannot start: {reply.reason}")
             if isinstance(reply, Started):
@@ -149,7 +158,7 @@ class EnclaveProcess:
         write_atomically(self._state / "quote", [quote])
         collateral, verified = current_collateral(source, quote)
         self._send(HostCollateral(collateral=collateral))
-        self._log(describe_platform(verified))
+        self._log.from_host("info", describe_platform(verified))
         threading.Thread(target=self._refresh, args=(source, quote), daemon=True).start()
 
     def _refresh(self, source: CollateralSource, quote: bytes) -> None:
@@ -157,15 +166,25 @@ class EnclaveProcess:
             try:
                 collateral, _ = current_collateral(source, quote)
             except SentinelError as error:
-                self._log(f"warning: the collateral was not refreshed: {error}")
+                self._log.from_host("warning", f"the collateral was not refreshed: {error}")
                 continue
             # The enclave may have been stopped, and its input closed, during the download.
             with suppress(ValueError):
                 self._send(HostCollateral(collateral=collateral))
 
-    def _relay_output(self) -> None:
+    def _next_reply(self) -> _Reply | None:
+        """Passes on all that comes before it. After `Started` there are only events."""
         for line in self._output:
-            self._log(line.rstrip())
+            try:
+                message = decode(line, cast(type[_Reply | Event], _Reply | Event), "a line")
+            except InputError:
+                self._log.from_runtime(line.rstrip())
+                continue
+            if isinstance(message, _Reply):
+                return message
+            self._log.from_enclave(message)
+            self._observe(message)
+        return None
 
 
 def _claim_state(state: Path, runtime: RuntimeName) -> None:

@@ -35,7 +35,8 @@ def keygen(
 def init(
     cards: Annotated[list[Path], typer.Argument(help="The other party's card or cards.")],
     measurement: Annotated[
-        list[str] | None, typer.Option(help="Accept SGX enclaves with this MRENCLAVE.")
+        list[str] | None,
+        typer.Option(help="Accept SGX enclaves with this MRENCLAVE, or that of this build folder."),
     ] = None,
     tcb_status: TcbStatuses = None,
     platform: Annotated[
@@ -51,27 +52,45 @@ def init(
     allow_inspection: Annotated[
         bool, typer.Option("--allow-inspection", help="Agree to send your weights to the enclave.")
     ] = False,
+    tls_ca: Annotated[
+        Path | None, typer.Option(help="Behind a proxy: the authority of its certificate.")
+    ] = None,
+    tls_certificate: Annotated[
+        Path | None, typer.Option(help="Behind a proxy: your client certificate.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(help="Its key, unless that is in the same file.")
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the policy.")] = False,
     home: Home = HERE,
     as_json: Json = False,
 ) -> None:
     """Write your policy from the other party's card."""
     from sentinel_core.identity import Card
-    from sentinel_core.policy import DEFAULT_ADDRESS, Policy, policy_path
+    from sentinel_core.policy import DEFAULT_ADDRESS, Policy, Tls, policy_path
 
     if simulated == bool(measurement):
         raise typer.BadParameter("give either --measurement for SGX hardware, or --simulated")
+    files = {"ca": tls_ca, "certificate": tls_certificate, "key": tls_key or tls_certificate}
+    tls = {name: _from_home(path, home) for name, path in files.items() if path}
+    if tls_key and not tls_certificate:
+        raise typer.BadParameter("--tls-key needs --tls-certificate")
+    if tls:
+        from sentinel_core.tls import channel_credentials
+
+        channel_credentials(Tls(**tls), home)
     trusted = [Card.load(card) for card in cards]
     policy = Policy.create(
         home,
         trusted,
         simulated=simulated,
-        measurements=[each.strip().lower() for each in measurement or ()],
+        measurements=[_measurement(each) for each in measurement or ()],
         tcb_statuses=tcb_status or (),
         platforms=[each.strip().lower() for each in platform or ()],
         enclave=enclave or DEFAULT_ADDRESS,
         inspection_enclave=inspection_enclave,
         allow_inspection=allow_inspection,
+        tls=tls or None,
         overwrite=overwrite,
     )
     path = policy_path(home, policy.role)
@@ -84,3 +103,21 @@ def init(
     else:
         lines.append("It accepts SIMULATED enclaves, which protect nothing from their host.")
     finish(Result({"policy": path, "role": policy.role, "simulated": simulated}, lines), as_json)
+
+
+def _measurement(given: str) -> str:
+    if not Path(given).is_dir():
+        return given.strip().lower()
+    from sentinel_cli.gramine.image import Image
+
+    image = Image.load(Path(given))
+    if image.simulated:
+        raise typer.BadParameter(f"{given} is a simulated build; give --simulated")
+    image.require_intact()
+    return image.measurement
+
+
+def _from_home(path: Path, home: Path) -> str:
+    """A file in the home is named relative to it, so that the home can move. Links stay links."""
+    path, home = path.absolute(), home.absolute()
+    return str(path.relative_to(home) if path.is_relative_to(home) else path)

@@ -33,6 +33,8 @@ class Limits:
     crowded_handshake_seconds: float = 2.0
     idle_seconds: float = 120.0
     slowest_bytes_per_second: int = 64 * KIB
+    stranger_lines_per_hour: int = 60
+    log_line_characters: int = 1_000
     attempts: int = 10
     outbox_reports: int = 1_000
 

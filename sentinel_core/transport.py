@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar, cast
 
 from sentinel_core.errors import InputError, RefusedError, SentinelError, TransportError
 from sentinel_core.files import PathLike
+from sentinel_core.handshake import NONCE_BYTES
 from sentinel_core.limits import BUSY, LIMITS
 from sentinel_core.policy import Policy, Tls
 from sentinel_core.v1 import enclave_pb2 as wire
@@ -21,6 +22,12 @@ Replies = Generator[T, None, None]
 
 logger = logging.getLogger("sentinel_core")
 _QUICK_ATTEMPTS = 3
+_AGAIN = "Nothing is lost: run the same command again"
+_FROM_PROXY = {
+    410: "is not in the proxy's list of replicas",
+    429: "is serving as many streams as the proxy allows one certificate",
+    503: "is down behind its proxy",
+}
 
 
 class NetworkError(TransportError):
@@ -56,28 +63,28 @@ class GrpcTransport:
 
     def replicas(self) -> dict[str, "GrpcTransport"]:
         """A transport to each replica that a proxy names. Empty if there is no proxy."""
-        with self._channel() as channel:
-            check = channel.unary_unary("/grpc.health.v1.Health/Check")
-            _, call = check.with_call(b"", timeout=LIMITS.handshake_seconds)
+        with self._stub() as stub:
+            hello = wire.ExchangeRequest(hello=bytes(NONCE_BYTES))
+            call = stub.Exchange(iter([hello]), timeout=LIMITS.handshake_seconds)
+            self._reached = bool(list(call))
         named = str(dict(call.initial_metadata() or ()).get("sentinel-replicas", ""))
         names = re.findall(r"[\w.-]+", named, re.ASCII)
         return {name: GrpcTransport(self._address, self._tls, self._home, name) for name in names}
 
     def _call(self, method: str, frames: Iterator[Any]) -> Replies[Any]:
-        from sentinel_core.v1.enclave_pb2_grpc import EnclaveServiceStub
-
         metadata = [("sentinel-replica", self._replica)] if self._replica else []
-        with self._channel() as channel:
-            for reply in getattr(EnclaveServiceStub(channel), method)(frames, metadata=metadata):
+        with self._stub() as stub:
+            for reply in getattr(stub, method)(frames, metadata=metadata):
                 self._reached = True
                 yield reply
 
     @contextmanager
-    def _channel(self) -> Iterator[Any]:
+    def _stub(self) -> Iterator[Any]:
         # Imported here so that offline commands start fast.
         import grpc
 
         from sentinel_core.tls import channel_credentials
+        from sentinel_core.v1.enclave_pb2_grpc import EnclaveServiceStub
 
         options = [
             ("grpc.max_receive_message_length", LIMITS.document_bytes),
@@ -94,7 +101,7 @@ class GrpcTransport:
             channel = grpc.insecure_channel(self._address, options)
         with channel:
             try:
-                yield channel
+                yield EnclaveServiceStub(channel)
             except grpc.RpcError as error:
                 raise self._explain(error.code().name, error.details() or "") from None
 
@@ -105,7 +112,10 @@ class GrpcTransport:
             return InputError(f"what answers at {self._address} is not an enclave ({details})")
         if code in ("UNAUTHENTICATED", "PERMISSION_DENIED") or "larger than max" in details:
             return RefusedError(f"{who} refused: {details}")
-        if "failed to connect" in details and not self._reached:
+        for status, cause in _FROM_PROXY.items():
+            if f"header with status: {status}" in details:
+                return NetworkError(f"{who} {cause}", _AGAIN, reached=True)
+        if not self._reached and re.search("failed to connect|errors resolving", details):
             advice = (
                 "Check the address, and that [tls] in the policy has the proxy's authority "
                 "and a certificate that the proxy accepts"
@@ -115,7 +125,7 @@ class GrpcTransport:
             return NetworkError(f"cannot reach {who} ({details})", advice, reached=False)
         return NetworkError(
             f"{who} is down, busy or cut the connection ({details})",
-            "Nothing is lost: run the same command again",
+            _AGAIN,
             reached=self._reached or details == BUSY,
         )
 
@@ -130,10 +140,6 @@ def transport_for(
     """To the log enclave or the inspection enclave. `override` replaces the policy's address."""
     target = override or (policy.inspection_address if inspection else policy.enclave)
     return GrpcTransport(target, policy.tls, home) if isinstance(target, str) else target
-
-
-def transport_to(enclave: str | Transport) -> Transport:
-    return GrpcTransport(enclave) if isinstance(enclave, str) else enclave
 
 
 def retrying(operation: Callable[[], T], attempts: int = LIMITS.attempts) -> T:

@@ -1,0 +1,91 @@
+"""`sentinel enclave serve`, as a supervisor and a monitoring system see it."""
+
+import http.client
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from enclave.events import Logged
+from sentinel_cli.enclave_log import EnclaveLog
+from sentinel_core.errors import RefusedError
+from sentinel_core.limits import LIMITS
+from sentinel_core.transport import GrpcTransport
+from sentinel_core.v1 import enclave_pb2 as wire
+from tests.support.streams import Held, greeted, until, until_closed
+
+
+def scrape(address):
+    connection = http.client.HTTPConnection(address)
+    connection.request("GET", "/metrics")
+    text = connection.getresponse().read().decode()
+    samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
+    return text, {(each.name, *sorted(each.labels.values())): each.value for each in samples}
+
+
+def test_serve_counts_logs_and_finishes_its_audit_on_sigterm(calibrated):
+    world = calibrated
+    command = [sys.executable, "-m", "sentinel_cli", "enclave", "serve", "--json", "--grace=60"]
+    command += [*world.folder.glob("*/*.card"), "--state", world.state]
+    command += ["--listen=127.0.0.1:0", "--metrics=127.0.0.1:0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as serving:
+        try:
+            started = json.loads(serving.stdout.readline())
+            transport = GrpcTransport(started["address"])
+            world.connect(transport)
+            answer = world.provider.submit(world.challenge())
+            with greeted(transport) as stranger:
+                stranger.send([wire.ExchangeRequest(opening=b"junk")])
+                with pytest.raises(RefusedError):
+                    stranger.receive("ready")
+
+            expected = {
+                ("sentinel_streams_total", "done", "exchange", "tenant"): 1,
+                ("sentinel_streams_total", "exchange", "refused", "stranger"): 1,
+                ("sentinel_waiting_reports",): 1,
+                ("sentinel_open_streams",): 1,
+            }
+
+            with Held(world, transport, world.challenge()) as held:
+                until(lambda: expected.items() <= scrape(started["metrics"])[1].items())
+                serving.terminate()
+                until_closed(transport, world.provider.policy)
+                text, _ = scrape(started["metrics"])
+                assert held.finish().verified.audit.verdict == "clean"
+            log = [json.loads(line) for line in serving.communicate(timeout=60)[1].splitlines()]
+        finally:
+            serving.kill()
+
+    assert serving.returncode == 0
+    request = answer.verified.request
+    tenant_data = [
+        request.id[:8],
+        request.provider[:16],
+        request.auditor[:16],
+        "clean",
+        "challenge",
+    ]
+    assert not [each for each in tenant_data if each in text]
+    assert all(line["simulated"] and line["time"] for line in log)
+    assert f"answered {request.name}" in [line["message"] for line in log if line["tenant"]]
+    assert [line["level"] for line in log if not line["tenant"]] == ["warning"]
+
+
+def test_strangers_cannot_fill_the_log_or_crowd_out_a_tenants_line(monkeypatch):
+    lines = []
+    log = EnclaveLog(lines.append, simulated=False, structured=False)
+    refused = Logged(level="warning", message="refused", tenant=False)
+    for _ in range(10_000):
+        log.from_enclave(refused)
+    log.from_enclave(Logged(level="info", message="answered", tenant=True))
+    log.from_runtime("Segmentation fault")
+    assert len(lines) == LIMITS.stranger_lines_per_hour + 3
+    assert "left out" in lines[-3]
+
+    later = time.monotonic() + 3601
+    monkeypatch.setattr("time.monotonic", lambda: later)
+    log.from_enclave(refused)
+    assert lines[-1] == "enclave: warning: refused"
