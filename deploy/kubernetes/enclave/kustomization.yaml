@@ -1,0 +1,3 @@
+resources: [replicas.yaml]
+images:
+  - {name: backdoor-sentinel, newName: backdoor-sentinel}
