@@ -80,4 +80,6 @@ def _keep(message: bytes, share: Sequence[int], submission: Submission, spool: S
         if spool.label(path):
             return
         path.unlink()
-    raise VerificationError("a log from another process of this launch was altered on its way")
+    raise VerificationError(
+        "a log from another process of this launch was altered, or is for another request"
+    )
