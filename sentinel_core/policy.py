@@ -84,7 +84,7 @@ class Policy(Record, frozen=True, kw_only=True):
     def load(cls, path: PathLike) -> Self:
         try:
             return cls._check(tomllib.loads(read_text(path)), f"the policy {path}")
-        except tomllib.TOMLDecodeError as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(f"the policy {path} is not valid TOML: {error}") from None
 
     @classmethod
