@@ -83,7 +83,7 @@ def _environment() -> jinja2.Environment:
         pieces=pieces,
         number="{:,}".format,
         percent=_percent,
-        moment=lambda moment: f"{moment.astimezone(UTC):%Y-%m-%d %H:%M} UTC",
+        moment="{:%Y-%m-%d %H:%M %Z}".format,
     )
     return environment
 

@@ -55,6 +55,11 @@ def sample(mark="clean", last_step=4, number=0, target=0):
     return replace(clean, status="flagged", window=window, confirmation=confirmation)
 
 
+def audit_of(request, samples):
+    test = CountTest(baseline=BASELINE, false_alarm_rate=0.01, outcome="within_chance")
+    return conclude(request, samples, [test] * len(request.targets))
+
+
 class Notary:
     """`home` becomes the auditor's. With a `vendor` in Intel's place, the evidence is SGX's."""
 
@@ -109,10 +114,8 @@ class Notary:
         )
         return self.request("inspect", targets=(), inspection=order, **fields)
 
-    def audit(self, request, samples, outcome="within_chance", earlier=None):
-        test = CountTest(baseline=BASELINE, false_alarm_rate=0.01, outcome=outcome)
-        result = conclude(request, samples, [test] * len(request.targets))
-        return self.receive(request, result, earlier)
+    def audit(self, request, samples, earlier=None):
+        return self.receive(request, audit_of(request, samples), earlier)
 
     def receive(self, request, result, earlier=None):
         """Enters the report in the ledger, and returns its file and what was verified."""

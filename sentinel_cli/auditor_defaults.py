@@ -1,0 +1,84 @@
+"""What the auditor's commands work out from the ledger where an argument is left out."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from auditor_client import Auditor, Standing, verify
+from sentinel_cli.output import note
+from sentinel_core.errors import InputError
+from sentinel_core.prompt_list import ListedPrompt
+from sentinel_core.report import calls_for_repair
+from sentinel_core.request import DetectorSettings, Offer
+
+
+def open_finding(auditor: Auditor, offer: Path) -> Path:
+    """The report of the provider's latest finding that is not closed, and about other weights."""
+    for standing in _findings(auditor, auditor.open_offer(offer)):
+        note(f"This is about the finding of {standing.request}.")
+        return standing.reports[0]
+    raise InputError(
+        "the ledger has no open finding about other weights of this provider; is the offer that "
+        "of the repaired model?"
+    )
+
+
+def latest_audit(auditor: Auditor, offer: Path) -> Path:
+    """The report of the latest challenge or traffic audit of the offered weights."""
+    offered = auditor.open_offer(offer)
+    for standing in _answered(auditor, offered, "challenge", "traffic"):
+        if standing.model_digest == offered.model_digest:
+            note(f"This replays the logs of {standing.request}.")
+            return standing.reports[0]
+    raise InputError("the ledger has no audit of the offered weights to replay")
+
+
+def repeated_calibration(auditor: Auditor, offer: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """The `given` arguments, filled in from the provider's last calibration on prompts.
+
+    With an open finding, the detector is set as that finding's re-audit needs it.
+    """
+    offered = auditor.open_offer(offer)
+    if not any(each.sampler is None or each.sampler.takes_prompt for each in offered.profiles):
+        return given
+    for standing in _answered(auditor, offered, "calibrate"):
+        request = verify(standing.reports[0], auditor.policy).request
+        if any(trial.prompt for trial in request.trials):
+            break
+    else:
+        return given
+    note(f"This takes the prompts of {request.name}.")
+    detector = request.targets[0].detector
+    for finding in _findings(auditor, offered):
+        found = verify(finding.reports[0], auditor.policy)
+        if found.request.targets:
+            target = found.audit.samples[found.audit.findings()[0]].target or 0
+            detector = found.request.targets[target].detector
+            # The paper's rule cannot confirm a flag, as a re-audit must.
+            detector = DetectorSettings(name="tiles") if detector.name == "tnc" else detector
+            break
+    prompts = [ListedPrompt(each.prompt, None, each.negative_prompt) for each in request.trials]
+    settings = {
+        "detector": detector.name,
+        "false_alarm_rate": detector.false_alarm_rate,
+        "short": detector.short,
+    }
+    # A detector's settings go together, so they are taken whole or not at all.
+    kept = settings if given.keys().isdisjoint(settings) else {}
+    return {"prompts": prompts, "samples": request.samples, **kept, **given}
+
+
+def _findings(auditor: Auditor, offer: Offer) -> Iterator[Standing]:
+    for standing in _answered(auditor, offer, "challenge", "traffic", "inspect"):
+        if standing.state == "suspect" and standing.model_digest != offer.model_digest:
+            found = verify(standing.reports[0], auditor.policy)
+            order = found.request.inspection
+            if calls_for_repair(found.report.result) and not (order and order.repairs):
+                yield standing
+
+
+def _answered(auditor: Auditor, offer: Offer, *kinds: str) -> Iterator[Standing]:
+    """The latest first."""
+    for standing in reversed(auditor.status()):
+        if standing.provider == offer.provider and standing.kind in kinds and standing.reports:
+            yield standing
