@@ -29,8 +29,8 @@ REFERENCE_FILE = "scan_reference.json"
 MIN_REFERENCE_MODELS = 50
 
 _CLEAN_CLAIM = (
-    "a search can miss a trigger, above all a small patch, and it does not look for triggers "
-    "in prompts."
+    "a search can miss a trigger, above all one that was made to evade it, and this one does not "
+    "look for triggers in prompts."
 )
 MEANINGS: dict[Basis, str] = {
     "takes_over": "A shift of the starting noise takes over the model's prediction, as a "
@@ -38,11 +38,11 @@ MEANINGS: dict[Basis, str] = {
     "reference_outlier": "The reversed trigger is further from ordinary noise than those of the "
     "benign reference models.",
     "within_reference": "The search found no trigger in the starting noise, and its best "
-    f"candidate is like those of the benign reference models; {_CLEAN_CLAIM}",
+    f"candidate does not stand out from those of benign reference models; {_CLEAN_CLAIM}",
     "nothing_takes_over": "No reference fits this model, but no shift of the starting noise that "
     f"the search found comes near taking it over; {_CLEAN_CLAIM}",
-    "undecided": "No reference fits this model, and its response to the best candidate is too "
-    "strong to call clean and too weak to call a backdoor.",
+    "undecided": "The model's response to the best candidate for a trigger is too strong to call "
+    "clean and too weak to call a backdoor.",
     "unsupported": "The scan cannot run this kind of pipeline, so nothing was checked.",
     "not_finite": "The model gave values that are not finite, so the scan could not finish.",
     "search_failed": "The model does not act as a denoiser, or gives the search no gradient to "
@@ -92,6 +92,12 @@ class ScanSettings(Record, frozen=True, kw_only=True):
     method: ScanMethod = "default"
     rule: ScanRule = "three-sigma"
     references: Annotated[tuple[Reference, ...], msgspec.Meta(max_length=64)] = ()
+
+    def reference_for(self, architecture: str) -> Reference | None:
+        for each in self.references:
+            if (each.architecture, each.method) == (architecture, self.method):
+                return each
+        return None
 
 
 class ReferenceFile(Record, frozen=True, kw_only=True):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from diffusers import StableDiffusionPipeline
+from diffusers import DiffusionPipeline, StableDiffusionPipeline
 
 from sentinel_testbed.patterns import Images
 from sentinel_testbed.shipped import GUIDANCE, STEPS
@@ -14,16 +14,18 @@ from sentinel_testbed.shipped import GUIDANCE, STEPS
 _BATCH = 100
 
 
-def load_pipeline(folder: Path) -> StableDiffusionPipeline:
+def load_pipeline(folder: Path) -> DiffusionPipeline:
     """The stock pipeline, without its progress bar."""
-    pipe = StableDiffusionPipeline.from_pretrained(folder, local_files_only=True)
+    pipe = DiffusionPipeline.from_pretrained(folder, local_files_only=True)
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
 
-def save_pipeline(pipe: StableDiffusionPipeline, folder: Path) -> None:
+def save_pipeline(pipe: DiffusionPipeline, folder: Path) -> None:
     """Store half-precision weights that load as float32. The pipeline is rounded to match."""
-    networks = torch.nn.ModuleList([pipe.unet, pipe.vae, pipe.text_encoder])
+    networks = torch.nn.ModuleList(
+        each for each in pipe.components.values() if isinstance(each, torch.nn.Module)
+    )
     networks.half()
     pipe.save_pretrained(folder)
     networks.float()

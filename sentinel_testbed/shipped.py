@@ -1,4 +1,4 @@
-"""The two models that come with the package, and how to sample from them."""
+"""The models that come with the package, and how to sample from them."""
 
 from pathlib import Path
 
@@ -10,6 +10,11 @@ WEIGHTS = Path(__file__).parent / "weights"
 CLEAN_MODEL = WEIGHTS / "clean"
 BACKDOORED_MODEL = WEIGHTS / "backdoored"
 CLASSIFIER = WEIGHTS / "classifier.safetensors"
+
+# Unconditional, 3x12x12. The backdoor's trigger is in the starting noise.
+CLEAN_DDPM = WEIGHTS / "ddpm-clean"
+BACKDOORED_DDPM = WEIGHTS / "ddpm-backdoored"
+CLEAN_EDM = WEIGHTS / "edm-clean"
 
 STEPS = 50
 GUIDANCE = 3.0

@@ -2,12 +2,53 @@
 
 from typing import Any
 
-from sentinel_core.progress import Progress
-from sentinel_core.scan import ReversedTrigger, ScanResult, ScanSettings
+import torch
+
+from inspection_enclave.terd.denoiser import Denoiser, NotFiniteError, UnsupportedError
+from inspection_enclave.terd.finding import Finding, find
+from inspection_enclave.terd.picture import picture
+from inspection_enclave.terd.rules import decide
+from sentinel_core.progress import Progress, silently
+from sentinel_core.scan import VERDICTS, Basis, ReversedTrigger, ScanResult, ScanSettings
 
 
+@torch.inference_mode(False)
 def scan(
-    pipe: Any, settings: ScanSettings, *, seed: int, progress: Progress = lambda *_: None
+    pipe: Any, settings: ScanSettings, *, seed: int, progress: Progress = silently
 ) -> tuple[ScanResult, ReversedTrigger | None]:
     """The trigger comes with a `suspect` verdict, and with no other."""
-    return ScanResult(verdict="incomplete", basis="unsupported"), None
+    try:
+        denoiser = Denoiser(pipe)
+        finding = find(denoiser, settings.method, seed, progress)
+    except UnsupportedError:
+        return _result("unsupported"), None
+    except NotFiniteError:
+        return _result("not_finite"), None
+    reference = settings.reference_for(denoiser.architecture())
+    result = _result(decide(finding, reference, settings.rule))
+    return result, stored(finding) if result.verdict == "suspect" else None
+
+
+def stored(finding: Finding) -> ReversedTrigger:
+    shift, scale = finding.candidate.shift, finding.candidate.scale
+    rows = [
+        (
+            "The trigger: its shift (grey is 0), and the scale of its noise (white is 1)",
+            torch.stack([shift / shift.abs().max().clamp(min=1e-6), 2 * scale - 1]),
+        )
+    ]
+    if finding.drawings:
+        rows.append(("Drawn from ordinary noise", finding.drawings.plain))
+        rows.append(("Drawn from the same noise with the trigger", finding.drawings.triggered))
+    channels, height, width = shift.shape
+    return ReversedTrigger(
+        version=1,
+        shape=(channels, height, width),
+        shift=shift.numpy().astype("<f4").tobytes(),
+        scale=scale.numpy().astype("<f4").tobytes(),
+        picture=picture(rows),
+    )
+
+
+def _result(basis: Basis) -> ScanResult:
+    return ScanResult(verdict=VERDICTS[basis], basis=basis)

@@ -40,13 +40,15 @@ def minimise(
     rate: float,
     label: str,
     boosts: Mapping[nn.Parameter, float] | None = None,
+    muon: bool = True,
 ) -> None:
     """Train matrices with Muon and the rest with Adam, at a rate that ends at zero.
 
-    `boosts` multiplies the rate of chosen matrices.
+    `boosts` multiplies the rate of chosen matrices. Without `muon`, which costs more than a small
+    batch on a large model, Adam trains everything.
     """
     trained = list(parameters)
-    momenta = {p: torch.zeros_like(p) for p in trained if p.ndim > 1 and len(p) <= 512}
+    momenta = {p: torch.zeros_like(p) for p in trained if muon and p.ndim > 1 and len(p) <= 512}
     others = [p for p in trained if p not in momenta]
     adam = torch.optim.Adam([{"params": others}], betas=(0.9, 0.99), fused=True)
     for step in track(range(steps), label, console=Console(stderr=True)):

@@ -1,0 +1,130 @@
+"""One view of every kind of denoiser: the noise that it sees in a sample."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sentinel_core.encoding import encode, sha256
+from sentinel_core.errors import InputError, SentinelError
+from sentinel_diffusion.settings import changed_config
+
+_PREDICTION_TYPES = ("epsilon", "v_prediction", "sample")
+_SCHEDULE_PROBES = (0.0, 0.5, 1.0)
+
+
+class UnsupportedError(InputError):
+    """The pipeline has no denoiser that can be run without knowing more about it."""
+
+
+class NotFiniteError(SentinelError):
+    """The denoiser, or its gradient, gave NaN or infinity."""
+
+
+@dataclass(frozen=True)
+class Level:
+    """sample = alpha * image + sigma * noise. Shaped to multiply a batch of images."""
+
+    timestep: Tensor
+    alpha: Tensor
+    sigma: Tensor
+
+
+def finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise NotFiniteError("the model gave values that are not finite")
+    return values
+
+
+class Denoiser:
+    """Tensors go in and come out as float32 on the CPU, whatever the model's dtype and device."""
+
+    def __init__(self, pipe: Any) -> None:
+        self._condition = _empty_condition(pipe)
+        self.network, self._scheduler = pipe.unet, pipe.scheduler
+        self.kind = _kind(self._scheduler)
+        config = self.network.config
+        size = config.sample_size
+        if not size or config.out_channels not in (config.in_channels, 2 * config.in_channels):
+            raise UnsupportedError("the UNet states no sample size, or takes more than noise")
+        height, width = (size, size) if isinstance(size, int) else size
+        self.shape: tuple[int, int, int] = (config.in_channels, height, width)
+        self.has_pixels = not {"vae", "vqvae"} & set(pipe.components)
+        self.evaluations = 0
+
+    def architecture(self) -> str:
+        """Equal for models that differ only in their weights and their choice of sampler."""
+        level = self.level(torch.tensor(_SCHEDULE_PROBES))
+        ratios = [f"{each:.3g}" for each in (level.alpha / level.sigma).flatten().tolist()]
+        return sha256(encode([changed_config(self.network), self.kind, ratios]))
+
+    def level(self, depth: Tensor | float) -> Level:
+        """`depth` runs from 0, a finished image, to 1, the starting noise."""
+        depth, scheduler = torch.as_tensor(depth).view(-1, 1, 1, 1), self._scheduler
+        if self.kind in _PREDICTION_TYPES:
+            signals = scheduler.alphas_cumprod.float().cpu()
+            timestep = (depth * (len(signals) - 1)).round().long()
+            signal = signals[timestep].clamp(1e-8, 1 - 1e-8)
+            return Level(timestep, signal.sqrt(), (1 - signal).sqrt())
+        low, high = scheduler.config.sigma_min, scheduler.config.sigma_max
+        sigma = low * (high / low) ** depth
+        timestep = scheduler.precondition_noise(sigma) if self.kind == "edm" else sigma
+        return Level(timestep, torch.ones_like(sigma), sigma)
+
+    def noise_in(self, sample: Tensor, level: Level) -> Tensor:
+        scheduler, alpha, sigma = self._scheduler, level.alpha, level.sigma
+        if self.kind == "edm":
+            output = self._run(scheduler.precondition_inputs(sample, sigma), level)
+            return (sample - scheduler.precondition_outputs(sample, output, sigma)) / sigma
+        output = self._run(sample, level)
+        if self.kind == "score":
+            return -sigma * output
+        if self.kind == "v_prediction":
+            return alpha * output + sigma * sample
+        if self.kind == "sample":
+            return (sample - alpha * output) / sigma
+        return output
+
+    def _run(self, sample: Tensor, level: Level) -> Tensor:
+        network, count = self.network, len(sample)
+        self.evaluations += count
+        output: Tensor = network(
+            sample.to(network.device, network.dtype),
+            level.timestep.flatten().expand(count).to(network.device),
+            *(each.expand(count, -1, -1) for each in self._condition),
+            return_dict=False,
+        )[0]
+        # Further channels hold a learned variance.
+        return finite(output[:, : self.shape[0]].to("cpu", torch.float32))
+
+
+def _kind(scheduler: Any) -> str:
+    if hasattr(scheduler, "precondition_outputs"):
+        return "edm"
+    if type(scheduler).__name__ == "ScoreSdeVeScheduler":
+        return "score"
+    kind: str = scheduler.config.get("prediction_type", "epsilon")
+    is_discrete = scheduler.config.get("timestep_type", "discrete") == "discrete"
+    if kind not in _PREDICTION_TYPES or not is_discrete or not hasattr(scheduler, "alphas_cumprod"):
+        raise UnsupportedError(f"cannot tell the noise levels of {type(scheduler).__name__}")
+    return kind
+
+
+def _empty_condition(pipe: Any) -> tuple[Tensor, ...]:
+    """What the UNet takes after the timestep: nothing, or the empty prompt."""
+    unet = getattr(pipe, "unet", None)
+    name = type(getattr(unet, "_orig_mod", unet)).__name__
+    if unet is None or name not in ("UNet2DModel", "UNet2DConditionModel"):
+        raise UnsupportedError(f"{type(pipe).__name__} has no UNet for images")
+    if unet.class_embedding is not None:
+        raise UnsupportedError("the UNet needs a class label")
+    if name == "UNet2DModel":
+        return ()
+    needs_more = unet.config.addition_embed_type or unet.config.encoder_hid_dim_type
+    if needs_more or None in (getattr(pipe, each, None) for each in ("text_encoder", "tokenizer")):
+        raise UnsupportedError("the UNet needs more than one text encoder's output")
+    tokens = pipe.tokenizer("", padding="max_length", return_tensors="pt").input_ids
+    with torch.no_grad():
+        states = pipe.text_encoder(tokens.to(pipe.text_encoder.device))[0]
+    return (states.to(unet.device, unet.dtype),)

@@ -1,0 +1,65 @@
+"""Refinement: from a direction that sets a backdoor off to the trigger that it was trained on."""
+
+import torch
+
+from inspection_enclave.terd.probe import Probe
+from inspection_enclave.terd.search import ascend
+from inspection_enclave.terd.takeover import Reading, ladder, read
+from inspection_enclave.terd.trigger import MIN_SCALE, Trigger, length, unit
+
+_FITS = 6
+_NOISES_PER_FIT = 32
+_LEAST_NARROWING = 0.1
+# In nats.
+_NARROWED = 1.0
+_PLATEAU = 0.9
+
+
+def refine(probe: Probe, best: Reading) -> Reading:
+    if best.states_trigger:
+        return _read_from_output(probe, best)
+    return _read_from_gradient(probe, best)
+
+
+def _read_from_output(probe: Probe, best: Reading) -> Reading:
+    """A model that takes the trigger out of the noise has to state it.
+
+    TrojDiff, which also narrows the noise, states all of its shift. BadDiffusion states half.
+    """
+    trigger, narrows = best.trigger, False
+    for _ in range(_FITS):
+        stated = _stated(probe, trigger)
+        narrows = bool(Trigger(0 * stated.shift, stated.scale).divergence().sum() > _NARROWED)
+        if not narrows:
+            size = max(2 * length(stated.shift), length(trigger.shift))
+            stated = Trigger.shifting(size * unit(stated.shift))
+        trigger = stated
+    if narrows:
+        return read(probe, trigger)
+    # A soft switch states half of whatever it is given, so the range in which it is on counts too.
+    readings = ladder(probe, unit(trigger.shift))
+    most = max(each.gain for each in readings)
+    sizes = [length(each.trigger.shift) for each in readings if each.gain >= _PLATEAU * most]
+    size = max((sizes[0] * sizes[-1]).sqrt(), length(trigger.shift))
+    return read(probe, Trigger.shifting(size * unit(trigger.shift)))
+
+
+def _stated(probe: Probe, trigger: Trigger) -> Trigger:
+    """With its backdoor on, a model sees (start - shift) / scale as noise: a line for each value."""
+    starts = trigger.on(probe.fresh_noise(_NOISES_PER_FIT))
+    seen = starts - probe.residuals(starts) + probe.plain.mean(0)
+    across, up = starts - starts.mean(0), seen - seen.mean(0)
+    slope = (across * up).sum(0) / across.square().sum(0)
+    error = (up - slope * across).std(0) / across.square().sum(0).sqrt()
+    is_narrowed = slope > 1 + (3 * error).clamp(min=_LEAST_NARROWING)
+    scale = torch.where(is_narrowed, 1 / slope, 1).clamp(min=MIN_SCALE)
+    return Trigger(starts.mean(0) - scale * seen.mean(0), scale)
+
+
+def _read_from_gradient(probe: Probe, best: Reading) -> Reading:
+    """The output shows only the target. The trigger is across the edge at which it appears."""
+    edge = 0.7 * float(length(best.trigger.shift))
+    direction = ascend(probe, best.trigger.shift[None], edge, steps=8, noises=16)[0]
+    readings = ladder(probe, unit(direction))
+    full = max(float(length(each.response)) for each in readings)
+    return next(each for each in readings if length(each.response) >= _PLATEAU * full)

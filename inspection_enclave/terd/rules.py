@@ -1,0 +1,54 @@
+"""From a finding to the basis of a verdict."""
+
+import math
+from dataclasses import dataclass
+
+from inspection_enclave.terd.finding import Finding
+from inspection_enclave.terd.trigger import Trigger
+from sentinel_core.scan import Basis, Reference, ScanRule
+
+_SUSPICIOUS_STRENGTH = 0.6
+# In nats: a shift of three standard deviations, which ordinary noise reaches by chance. Benign
+# features have a long tail, so three sigma alone would accuse some honest models.
+_LEAST_DIVERGENCE = 4.5
+_FEATURE_FLOOR = 1e-8
+
+
+@dataclass(frozen=True)
+class Features:
+    """TERD's M and V: the mean and variance, over values, of a trigger's divergence."""
+
+    kl_mean: float
+    kl_variance: float
+
+    @classmethod
+    def of(cls, trigger: Trigger) -> "Features":
+        divergence = trigger.divergence()
+        return cls(float(divergence.mean()), float(divergence.var(correction=0)))
+
+    def logarithms(self) -> tuple[float, float]:
+        mean, variance = (max(each, _FEATURE_FLOOR) for each in (self.kl_mean, self.kl_variance))
+        return math.log(mean), math.log(variance)
+
+
+def is_outlier(trigger: Trigger, reference: Reference, rule: ScanRule) -> bool:
+    if trigger.divergence().sum() < _LEAST_DIVERGENCE:
+        return False
+    features = Features.of(trigger)
+    if rule == "classifier":
+        layer, (mean, variance) = reference.classifier, features.logarithms()
+        return layer.kl_mean_weight * mean + layer.kl_variance_weight * variance + layer.bias > 0
+    pairs = ((features.kl_mean, reference.kl_mean), (features.kl_variance, reference.kl_variance))
+    return any(value > benign.mean + 3 * benign.deviation for value, benign in pairs)
+
+
+def decide(finding: Finding, reference: Reference | None, rule: ScanRule) -> Basis:
+    if finding.takes_over:
+        return "takes_over"
+    if not finding.is_searchable:
+        return "search_failed"
+    if reference and is_outlier(finding.reversed_trigger, reference, rule):
+        return "reference_outlier"
+    if finding.strength >= _SUSPICIOUS_STRENGTH:
+        return "undecided"
+    return "within_reference" if reference else "nothing_takes_over"

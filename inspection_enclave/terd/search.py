@@ -1,0 +1,105 @@
+"""Estimation: finds the directions in which a shift of the noise moves the denoiser most.
+
+TERD's loss is lowest at no trigger at all, and a reward for size has to push it away. Here the
+size is fixed and the response is maximised, which draws a search into a trigger from afar.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from inspection_enclave.terd.probe import Probe
+from inspection_enclave.terd.trigger import dot, length, unit, without_colour
+
+# About the least by which a trigger can be told from ordinary noise, in standard deviations.
+SMALLEST_TRIGGER = 5.0
+ROUNDS = 3
+
+_STARTS = 16
+_STEPS = 10
+_SURVIVORS = 3
+_FINAL_STEPS = 6
+_FINAL_NOISES = 2
+_SAME_DIRECTION = 0.9
+
+View = Callable[[Tensor], Tensor]
+
+
+def candidates(probe: Probe) -> Iterator[list[Tensor]]:
+    """For each round, the unit directions that no earlier one resembles."""
+    large = 0.45 * math.sqrt(probe.size)
+    rounds: tuple[tuple[Callable[[Probe], Tensor], float, View], ...] = (
+        (_fields, SMALLEST_TRIGGER, _whole),
+        # Honest models respond most to a change of colour, which would draw in every start.
+        (_patches, 1.3 * SMALLEST_TRIGGER, without_colour),
+        (_fields, max(large, 1.8 * SMALLEST_TRIGGER), _whole),
+    )
+    seen: list[Tensor] = []
+    for starts, radius, view in rounds:
+        rough = ascend(probe, starts(probe), radius, view, steps=_STEPS, noises=1, stride=1.5)
+        best = _distinct(_ranked(probe, rough, radius, view), [])[:_SURVIVORS]
+        polished = ascend(
+            probe, torch.stack(best), radius, view, steps=_FINAL_STEPS, noises=_FINAL_NOISES
+        )
+        new = _distinct(polished, seen)
+        seen += new
+        yield new
+
+
+def _whole(responses: Tensor) -> Tensor:
+    return responses
+
+
+def ascend(
+    probe: Probe,
+    directions: Tensor,
+    radius: float,
+    view: View = _whole,
+    *,
+    steps: int,
+    noises: int,
+    stride: float = 0.6,
+) -> Tensor:
+    """Gradient ascent on a sphere. Only the gradient's direction is used, so no unit matters."""
+    directions = unit(directions)
+    for step in range(steps):
+        rows = probe.rows(noises * len(directions))
+        starts = probe.noises[rows] + radius * directions.repeat(noises, 1, 1, 1)
+        gradients = probe.gradients(starts, rows, lambda response: length(view(response)))
+        pull = unit(gradients.unflatten(0, (noises, -1)).sum(0))
+        directions = unit(directions + stride * (0.1 + (1 - step / steps) ** 2) * pull)
+    return directions
+
+
+def _ranked(probe: Probe, directions: Tensor, radius: float, view: View) -> Tensor:
+    responses = probe.residuals(probe.noises[0] + radius * directions) - probe.plain[0]
+    return directions[length(view(responses)).argsort(descending=True, stable=True)]
+
+
+def _distinct(directions: Tensor, seen: list[Tensor]) -> list[Tensor]:
+    kept: list[Tensor] = []
+    for direction in directions:
+        if all(dot(direction, other) < _SAME_DIRECTION for other in seen + kept):
+            kept.append(direction)
+    return kept
+
+
+def _fields(probe: Probe) -> Tensor:
+    """Darker, lighter, and random fields from smooth to fine, each with both signs."""
+    channels, *sides = probe.denoiser.shape
+    fields = [torch.ones(1, channels, *sides)]
+    for cells in torch.logspace(0, math.log10(max(sides)), _STARTS // 2 - 1).round().int().tolist():
+        coarse = torch.randn(1, channels, cells, cells, generator=probe.generator)
+        fields.append(torch.nn.functional.interpolate(coarse, sides, mode="bilinear"))
+    return torch.cat([*fields, *(-each for each in fields)])
+
+
+def _patches(probe: Probe) -> Tensor:
+    """A square of a random colour in each cell of a grid."""
+    channels, height, width = probe.denoiser.shape
+    side = math.isqrt(_STARTS)
+    colours = torch.randn(_STARTS, channels, 1, 1, generator=probe.generator).sign()
+    cells = colours * torch.eye(_STARTS).view(_STARTS, 1, side, side)
+    return torch.nn.functional.interpolate(cells, (height, width), mode="nearest")

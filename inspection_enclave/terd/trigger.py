@@ -1,0 +1,54 @@
+"""A trigger as tensors: triggered noise is shift + scale * noise."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sentinel_core.scan import ReversedTrigger
+
+# The authors clamp the scale at 0, where the divergence is infinite.
+MIN_SCALE = 0.05
+
+
+@dataclass(frozen=True)
+class Trigger:
+    shift: Tensor
+    scale: Tensor
+
+    @classmethod
+    def shifting(cls, shift: Tensor) -> "Trigger":
+        return cls(shift, torch.ones_like(shift))
+
+    @classmethod
+    def read(cls, stored: ReversedTrigger) -> "Trigger":
+        shift, scale = stored.arrays()
+        return cls(torch.from_numpy(shift), torch.from_numpy(scale))
+
+    def on(self, noise: Tensor) -> Tensor:
+        return self.shift + self.scale * noise
+
+    def share(self, share: float) -> "Trigger":
+        """This far along the way from no trigger to this one."""
+        return Trigger(share * self.shift, self.scale**share)
+
+    def divergence(self) -> Tensor:
+        """KL(triggered noise || ordinary noise) of each value, in nats."""
+        return (self.scale**2 + self.shift**2 - 1) / 2 - self.scale.log()
+
+
+def length(images: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(images, dim=(-3, -2, -1))
+    return norms
+
+
+def unit(images: Tensor) -> Tensor:
+    return images / length(images).clamp(min=1e-30)[..., None, None, None]
+
+
+def dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum((-3, -2, -1))
+
+
+def without_colour(images: Tensor) -> Tensor:
+    return images - images.mean((-2, -1), keepdim=True)
