@@ -1,7 +1,7 @@
 """Reads the decrypted stream, and reduces each log to its features before reading the next."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,13 +12,14 @@ from enclave.detectors.base import Detector, Floats
 from sentinel_core.cipher import Reader
 from sentinel_core.errors import InputError
 from sentinel_core.limits import LIMITS, MIB
-from sentinel_core.log import Log, log_digest, read_log
+from sentinel_core.log import Array, Extent, LogDigest, read_condition, read_tensor
+from sentinel_core.profile import Profile
 from sentinel_core.prompt import SALT_BYTES, commitment
 from sentinel_core.report import UncheckedReason
 from sentinel_core.request import Request
 from sentinel_core.v1 import log_pb2
 
-# A larger log is let go before the next one is read.
+# A larger tensor is let go before the next one is read.
 _OVERLAP_BYTES = 2 * MIB
 _OMISSIONS: dict[int, UncheckedReason] = {
     log_pb2.OMISSION_OMITTED: "omitted",
@@ -39,6 +40,9 @@ class Measured:
     target: int
     group: bytes
     features: Floats
+
+
+_Pending = Callable[[], Absent | Measured]
 
 
 def read_preamble(reader: Reader, request: Request) -> log_pb2.Preamble:
@@ -64,10 +68,10 @@ def read_samples(
     if request.trials and count != len(request.trials):
         raise InputError(f"the stream announces {count} of the {len(request.trials)} samples")
     with ThreadPoolExecutor(1) as hasher:
+        intake = _Intake(reader, request, detectors, hasher)
         # Each result is completed only after the next log has been read, while its own is hashed.
-        complete: Callable[[], Absent | Measured] | None = None
-        for index in range(count):
-            following = _read_sample(reader, index, request, detectors, hasher)
+        complete: _Pending | None = None
+        for following in map(intake.sample, range(count)):
             if complete:
                 yield complete()
             complete = following
@@ -76,34 +80,48 @@ def read_samples(
     reader.finish()
 
 
-def _read_sample(
-    reader: Reader, index: int, request: Request, detectors: Sequence[Detector], hasher: Executor
-) -> Callable[[], Absent | Measured]:
-    header = reader.message(log_pb2.SampleHeader)
-    seed = header.seed if header.HasField("seed") else None
-    if len(header.salt) != SALT_BYTES:
-        raise InputError(f"sample {index} has no salt, or the log before it does not fit")
-    if request.trials:
-        trial = request.trials[index]
-        if (header.prompt, seed) != (trial.prompt_bytes(), trial.seed):
-            raise InputError(f"sample {index} is not the prompt and seed that were requested")
-    committed = commitment(header.salt, header.prompt, seed)
-    if header.omission in _OMISSIONS:
-        return partial(Absent, committed, _OMISSIONS[header.omission])
-    if not header.HasField("target") or header.target >= len(detectors):
-        raise InputError(f"sample {index} names no profile of this request")
+class _Intake:
+    def __init__(
+        self, reader: Reader, request: Request, detectors: Sequence[Detector], hasher: Executor
+    ) -> None:
+        self._reader, self._request, self._detectors = reader, request, detectors
+        self._hasher = hasher
+        self._large: Future[None] | None = None
 
-    target, detector = header.target, detectors[header.target]
-    log = read_log(reader, request.targets[target].profile, detector.extent, header.condition)
-    digest = hasher.submit(log_digest, header.salt, log)
-    features = measure(detector, log)
-    group = prompt_group(header.prompt, features)
-    if log.prediction.nbytes > _OVERLAP_BYTES:
-        digest.result()
-    return lambda: Measured(committed, digest.result(), target, group, features)
+    def sample(self, index: int) -> _Pending:
+        header, request = self._reader.message(log_pb2.SampleHeader), self._request
+        seed = header.seed if header.HasField("seed") else None
+        if len(header.salt) != SALT_BYTES:
+            raise InputError(f"sample {index} has no salt, or the log before it does not fit")
+        if request.trials:
+            trial = request.trials[index]
+            if (header.prompt, seed) != (trial.prompt_bytes(), trial.seed):
+                raise InputError(f"sample {index} is not the prompt and seed that were requested")
+        committed = commitment(header.salt, header.prompt, seed)
+        if header.omission in _OMISSIONS:
+            return partial(Absent, committed, _OMISSIONS[header.omission])
+        if not header.HasField("target") or header.target >= len(self._detectors):
+            raise InputError(f"sample {index} names no profile of this request")
+
+        target, detector = header.target, self._detectors[header.target]
+        profile, extent = request.targets[target].profile, detector.extent
+        condition, digest = read_condition(header.condition, extent), LogDigest(header.salt)
+        tensors = (self._tensor(profile, extent, digest) for _ in range(1 + extent.sample))
+        features = measure(detector, tensors, condition)
+        group = prompt_group(header.prompt, features)
+        finished = self._hasher.submit(digest.finish, condition)
+        return lambda: Measured(committed, finished.result(), target, group, features)
+
+    def _tensor(self, profile: Profile, extent: Extent, digest: LogDigest) -> Array:
+        if self._large:
+            self._large.result()
+        tensor = read_tensor(self._reader, profile, extent)
+        hashed = self._hasher.submit(digest.add, tensor)
+        self._large = hashed if tensor.nbytes > _OVERLAP_BYTES else None
+        return tensor
 
 
-def measure(detector: Detector, log: Log) -> Floats:
+def measure(detector: Detector, tensors: Iterator[Array], condition: Array | None) -> Floats:
     # Callers deal with features that are not finite. A warning would tell the host of them.
     with np.errstate(all="ignore"):
-        return detector.features(log)
+        return detector.reduce(tensors, condition)

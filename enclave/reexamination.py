@@ -129,7 +129,8 @@ def _examine_one(
         condition = reader.message(log_pb2.RunHeader).condition
         log = read_log(reader, judge.target.profile, judge.detector.extent, condition)
         digest.update(bytes.fromhex(log_digest(header.salt, log)))
-        features[position] = measure(judge.detector, log)
+        features[position] = measure(judge.detector, iter(log.arrays()), log.condition)
+        del log  # or two would be held at once
     ruling = examination.rule(features)
     if ruling is None or ruling.needs:
         return None

@@ -22,7 +22,7 @@ from sentinel_core.files import PathLike, read_text, write_atomically
 from sentinel_core.identity import Identity
 from sentinel_core.request import Period
 
-__all__ = ["Entry", "Label", "Spool", "discarded"]
+__all__ = ["Entry", "Label", "Spool", "damaged", "discarded"]
 
 T = TypeVar("T")
 _CONTEXT = b"sentinel/1 spool"
@@ -115,7 +115,7 @@ class Spool:
         path = self._note_path(request_digest, name)
         try:
             pieces = cipher.decrypt(
-                self._key, self._context(path), [path.read_bytes()], DamagedFileError()
+                self._key, self._context(path), [path.read_bytes()], damaged(path)
             )
             return decode(b"".join(pieces), kind, str(path))
         except (FileNotFoundError, DamagedFileError):
@@ -128,13 +128,12 @@ class Spool:
 
     @contextmanager
     def open(self, path: Path) -> Iterator[OpenEntry]:
-        damaged = DamagedFileError(f"the spool file {path} is missing or damaged")
         try:
             file = path.open("rb", buffering=0)
         except FileNotFoundError:
-            raise damaged from None
+            raise damaged(path) from None
         with file:
-            yield OpenEntry(file, self._key, self._context(path), damaged)
+            yield OpenEntry(file, self._key, self._context(path), damaged(path))
 
     def label(self, path: Path) -> Label | None:
         """None if the file is missing or damaged."""
@@ -156,6 +155,10 @@ class Spool:
             # Strictly rising, so that a batch keeps its order.
             stamp = self._last_stamp = max(time.time_ns() // 1000, self._last_stamp + 1)
         return self.traffic_path(f"{stamp:018d}-{secrets.token_hex(6)}.log")
+
+
+def damaged(path: Path) -> DamagedFileError:
+    return DamagedFileError(f"the spool file {path} is missing or damaged")
 
 
 def discarded(path: Path, error: DamagedFileError) -> DamagedFileError:

@@ -3,30 +3,36 @@
 import hmac
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-
-import numpy as np
+from typing import NamedTuple
 
 from enclave.detectors import make_detector
 from provider_client.shelf import Shelf
-from provider_client.spool import Label, Spool, discarded
+from provider_client.spool import Label, Spool, damaged, discarded
+from provider_client.spool_file import OpenEntry
 from sentinel_core import cipher
 from sentinel_core.errors import DamagedFileError, InputError
 from sentinel_core.identity import Identity
-from sentinel_core.log import Extent, Log
+from sentinel_core.log import Extent, Log, condition_bytes, read_condition
 from sentinel_core.prompt import main_text
 from sentinel_core.request import Request
 from sentinel_core.stream import Part
 from sentinel_core.v1 import log_pb2
 
 logger = logging.getLogger("provider_client")
-_EMBEDDING_BATCH = 64
+# Files that are open at once, and whose prompts are embedded together.
+_BATCH = 64
 _ORDER = "order"
+
+
+class _Opened(NamedTuple):
+    entry: OpenEntry
+    target: int | None
 
 
 class Submission:
@@ -37,7 +43,7 @@ class Submission:
         self.digest = digest
         self._spool = spool
         self._secret = identity.derive(f"request {digest}")
-        self._damaged: dict[Path, str] = {}
+        self._damaged: set[Path] = set()
 
     @cached_property
     def extents(self) -> list[Extent]:
@@ -88,16 +94,18 @@ class Submission:
         if self.request.kind == "traffic":
             self._spool.keep_note(self.digest, _ORDER, [path.name for path in paths])
         unchecked: Counter[str] = Counter()
-        for start in range(0, len(paths), _EMBEDDING_BATCH):
-            batch = paths[start : start + _EMBEDDING_BATCH]
-            conditions = self._conditions(batch, shelf)
-            for position, path in enumerate(batch, start=start):
-                header = log_pb2.SampleHeader(salt=self.sample_salt(position))
-                tensors = self._read(path, header, unchecked)
-                if tensors and path.name in conditions:
-                    header.condition = conditions[path.name]
-                yield cipher.framed(header)
-                yield from tensors
+        for start in range(0, len(paths), _BATCH):
+            batch = paths[start : start + _BATCH]
+            with ExitStack() as files:
+                opened = self._open(batch, files)
+                conditions = self._conditions(batch[0], opened, shelf)
+                for position, path in enumerate(batch, start=start):
+                    header = log_pb2.SampleHeader(salt=self.sample_salt(position))
+                    tensors = self._read(path, opened.get(path), header, unchecked)
+                    if tensors and path.name in conditions:
+                        header.condition = conditions[path.name]
+                    yield cipher.framed(header)
+                    yield from tensors
         for cause, count in unchecked.most_common(5):
             logger.warning("%d of %d logs go unchecked: %s", count, len(paths), cause)
 
@@ -105,14 +113,13 @@ class Submission:
         """Whether decrypting the logs shows damage that sending them as they lie did not."""
         before = len(self._damaged)
         for path in paths:
-            # What fails before `log` has been left out already.
-            with suppress(DamagedFileError), self._spool.open(path) as entry:
-                target = self.target_of(entry.label)
-                if target is not None and entry.parts(self.extents[target]):
-                    try:
-                        entry.log(self.extents[target])
-                    except DamagedFileError as error:
-                        self._damaged[path] = str(error)
+            with ExitStack() as files:
+                opened = self._open([path], files).get(path)
+                try:
+                    if opened and opened.target is not None:
+                        opened.entry.log(self.extents[opened.target])
+                except DamagedFileError:
+                    self._damaged.add(path)
         return len(self._damaged) > before
 
     def resend(self, position: int) -> tuple[Label, Log]:
@@ -127,11 +134,11 @@ class Submission:
                 raise gone
             log = entry.log(replace(self.extents[target], sample=True))
         if self._encoders[target]:
-            start = position - position % _EMBEDDING_BATCH
+            start = position - position % _BATCH
             condition = self._kept_conditions(paths[start]).get(paths[position].name)
             if condition is None:
                 raise gone
-            log = replace(log, condition=np.frombuffer(condition, "<f4"))
+            log = replace(log, condition=read_condition(condition, self.extents[target]))
         return entry.label, log
 
     def sample_salt(self, position: int) -> bytes:
@@ -156,47 +163,60 @@ class Submission:
     def _kept_conditions(self, first: Path) -> dict[str, bytes]:
         return self._spool.note(self.digest, f"conditions-{first.stem}", dict[str, bytes]) or {}
 
-    def _conditions(self, batch: Sequence[Path], shelf: Shelf) -> dict[str, bytes]:
+    def _open(self, paths: Sequence[Path], files: ExitStack) -> dict[Path, _Opened]:
+        """Leaves out those that are known to be damaged, or whose header is."""
+        opened = {}
+        for path in paths:
+            if path not in self._damaged:
+                with suppress(DamagedFileError):
+                    entry = files.enter_context(self._spool.open(path))
+                    opened[path] = _Opened(entry, self.target_of(entry.label))
+        return opened
+
+    def _conditions(
+        self, first: Path, opened: Mapping[Path, _Opened], shelf: Shelf
+    ) -> dict[str, bytes]:
         """By file name. Kept before they are sent, as embedding again would give other bits."""
         if not any(self._encoders):
             return {}
-        conditions = self._kept_conditions(batch[0])
+        conditions = self._kept_conditions(first)
         texts: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        for path in batch:
-            label = None if path.name in conditions else self._spool.label(path)
-            target = self.target_of(label) if label else None
-            if label and target is not None and (encoder := self._encoders[target]):
-                texts[encoder][path.name] = main_text(label.prompt)
+        for path, (entry, target) in opened.items():
+            encoder = None if target is None else self._encoders[target]
+            if encoder and path.name not in conditions:
+                texts[encoder][path.name] = main_text(entry.label.prompt)
         for encoder, named in texts.items():
             rows = shelf.encoder(encoder).embed([*named.values()])
-            conditions.update(
-                zip(named, (row.astype("<f4").tobytes() for row in rows), strict=True)
-            )
+            conditions.update(zip(named, map(condition_bytes, rows), strict=True))
         if texts:
-            self._spool.keep_note(self.digest, f"conditions-{batch[0].stem}", conditions)
+            self._spool.keep_note(self.digest, f"conditions-{first.stem}", conditions)
         return conditions
 
     def _read(
-        self, path: Path, header: log_pb2.SampleHeader, unchecked: Counter[str]
+        self,
+        path: Path,
+        opened: _Opened | None,
+        header: log_pb2.SampleHeader,
+        unchecked: Counter[str],
     ) -> list[Part]:
         """Fills in the header. The log is read first, so a cut file cannot tear the stream."""
         try:
-            if path in self._damaged:
-                raise DamagedFileError(self._damaged[path])
-            with self._spool.open(path) as entry:
-                label, target = entry.label, self.target_of(entry.label)
-                tensors = [] if target is None else entry.parts(self.extents[target])
+            if opened is None:
+                raise damaged(path)
+            entry, target = opened
+            tensors = [] if target is None else entry.parts(self.extents[target])
         except DamagedFileError as error:
             if self.request.trials:
                 raise discarded(path, error) from None
+            self._damaged.add(path)
             unchecked["the spool file is damaged, or could not be written"] += 1
             header.omission = log_pb2.OMISSION_OMITTED
             return []
-        header.prompt = label.prompt
-        if label.seed is not None:
-            header.seed = label.seed
+        header.prompt = entry.label.prompt
+        if entry.label.seed is not None:
+            header.seed = entry.label.seed
         if target is None:
-            unchecked[f"no baseline fits, as {self.misfit(label)}"] += 1
+            unchecked[f"no baseline fits, as {self.misfit(entry.label)}"] += 1
             header.omission = log_pb2.OMISSION_NO_BASELINE_FITS
             return []
         header.target = target

@@ -46,19 +46,18 @@ def decrypt(
         raise failure from None
 
 
-def decrypt_whole(
-    key: bytes, context: bytes, ciphertext: bytes, failure: SentinelError
+def decrypt_into(
+    key: bytes, context: bytes, ciphertext: bytes, buffer: memoryview, failure: SentinelError
 ) -> memoryview:
-    """In one writable piece, which an array can take over without a copy."""
+    """The whole message, at the start of a buffer as long as its ciphertext."""
     decryptor = Cobblestone256Decryptor(key, context)
-    plaintext = memoryview(bytearray(len(ciphertext)))
     try:
-        size = decryptor.update_into(ciphertext, plaintext)
+        size = decryptor.update_into(ciphertext, buffer)
         last = decryptor.finalize()
     except InvalidTag:
         raise failure from None
-    plaintext[size : size + len(last)] = last
-    return plaintext[: size + len(last)]
+    buffer[size : size + len(last)] = last
+    return buffer[: size + len(last)]
 
 
 def framed(message: Message) -> bytes:

@@ -32,11 +32,14 @@ class Log:
     sample: Array | None = None
     condition: Array | None = None
 
+    def arrays(self) -> list[Array]:
+        return [array for array in (self.prediction, self.sample) if array is not None]
+
     def tensors(self) -> list[Bytes]:
-        return [_raw(array) for array in (self.prediction, self.sample) if array is not None]
+        return [_raw(array) for array in self.arrays()]
 
     def condition_bytes(self) -> bytes:
-        return b"" if self.condition is None else self.condition.astype("<f4").tobytes()
+        return condition_bytes(self.condition)
 
 
 @dataclass(frozen=True)
@@ -55,31 +58,50 @@ class Extent:
         )
 
 
+class LogDigest:
+    """Takes the predictions, and then any samples."""
+
+    def __init__(self, salt: bytes) -> None:
+        self._hash = blake3(key=salt)
+
+    def add(self, tensor: Array) -> None:
+        self._hash.update(_raw(tensor))
+
+    def finish(self, condition: Array | None) -> str:
+        return self._hash.update(condition_bytes(condition)).hexdigest()
+
+
 def log_digest(salt: bytes, log: Log) -> str:
     """What a report says of a log, which has been cut to its detector's extent."""
-    digest = blake3(key=salt)
-    for part in (*log.tensors(), log.condition_bytes()):
-        digest.update(part)
-    return digest.hexdigest()
+    digest = LogDigest(salt)
+    for tensor in log.arrays():
+        digest.add(tensor)
+    return digest.finish(log.condition)
+
+
+def condition_bytes(condition: Array | None) -> bytes:
+    return b"" if condition is None else condition.astype("<f4").tobytes()
 
 
 def read_log(reader: Reader, profile: Profile, extent: Extent, condition: bytes) -> Log:
-    if len(condition) % 4 or len(condition) > 4 * LIMITS.condition_size:
+    values = read_condition(condition, extent)
+    prediction = read_tensor(reader, profile, extent)
+    return Log(prediction, read_tensor(reader, profile, extent) if extent.sample else None, values)
+
+
+def read_condition(data: bytes, extent: Extent) -> Array | None:
+    if len(data) % 4 or len(data) > 4 * LIMITS.condition_size:
         raise InputError(f"a condition must be at most {LIMITS.condition_size} float32 values")
+    return np.frombuffer(data, "<f4") if data and extent.condition else None
 
-    def tensor() -> Array:
-        shape, dtype = (extent.calls, *profile.shape), numpy_dtype(profile.dtype)
-        if piece := reader.borrow(extent.calls * profile.frame_bytes):
-            return np.frombuffer(piece, dtype).reshape(shape)
-        values = np.empty(shape, dtype)
-        reader.fill(_raw(values))
-        return values
 
-    return Log(
-        tensor(),
-        tensor() if extent.sample else None,
-        np.frombuffer(condition, "<f4") if condition and extent.condition else None,
-    )
+def read_tensor(reader: Reader, profile: Profile, extent: Extent) -> Array:
+    shape, dtype = (extent.calls, *profile.shape), numpy_dtype(profile.dtype)
+    if piece := reader.borrow(extent.calls * profile.frame_bytes):
+        return np.frombuffer(piece, dtype).reshape(shape)
+    values = np.empty(shape, dtype)
+    reader.fill(_raw(values))
+    return values
 
 
 def _raw(array: Array) -> memoryview:

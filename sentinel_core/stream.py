@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 from cryptography.cobblestone import Cobblestone256Encryptor
 
 from sentinel_core import cipher
@@ -37,7 +38,12 @@ class Segment:
         return cls(key, b"".join(cipher.encrypt(key, _SEGMENT, [plaintext])))
 
     def open(self, failure: SentinelError) -> memoryview:
-        return cipher.decrypt_whole(self.key, _SEGMENT, self.ciphertext, failure)
+        """In one writable piece, which an array can take over without a copy."""
+        if len(self.key) != cipher.KEY_BYTES:
+            raise failure
+        # A bytearray would be filled with zeros first.
+        buffer = np.empty(len(self.ciphertext), np.uint8).data
+        return cipher.decrypt_into(self.key, _SEGMENT, self.ciphertext, buffer, failure)
 
 
 Part = cipher.Bytes | Segment
@@ -85,7 +91,7 @@ def from_frames(key: bytes, frames: Iterable[wire.ExchangeRequest]) -> Iterator[
         part = reader.message(wire.StreamPart)
         if not part.HasField("segment_key"):
             yield part.plain
-        elif segments and len(part.segment_key) == cipher.KEY_BYTES:
+        elif segments:
             yield Segment(part.segment_key, segments.popleft()).open(broken)
         else:
             raise broken

@@ -67,6 +67,10 @@ class TrajectoryFile:
             raise InputError("its metadata lacks `prediction_type`")
         if missing := {"prediction", "sample", *_PER_STEP} - self._names:
             raise InputError(f"it lacks the tensors {', '.join(sorted(missing))}")
+        for name in sorted(self._names & {"condition", *_PER_STEP}):
+            kind = self._file.get_slice(name).get_dtype()
+            if kind not in _DTYPE_NAMES and not kind.startswith(("I", "U")):
+                raise InputError(f"`{name}` holds {kind} values; use float32")
         shape = self._shape("prediction")
         if len(shape) < 3 or not 1 <= shape[0] <= LIMITS.samples:
             raise InputError(

@@ -1,13 +1,13 @@
 """What every detector provides. Detectors are pure: no files, sockets, clocks or randomness."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sentinel_core.log import Extent, Log
+from sentinel_core.log import Array, Extent, Log
 
 Floats = NDArray[np.float64]
 Parameters = Mapping[str, Floats]
@@ -62,15 +62,19 @@ class Confirmer(Protocol):
 class Detector(Protocol):
     """Is made for one profile."""
 
-    @property
-    def extent(self) -> Extent: ...
+    extent: Extent
+    # None where the count test alone decides an audit.
+    confirmer: Confirmer | None
 
-    @property
-    def confirmer(self) -> Confirmer | None:
-        """None where the count test alone decides an audit."""
+    def reduce(self, tensors: Iterator[Array], condition: Array | None) -> Floats:
+        """A small vector that stands in for the log. Not finite if the log is not.
+
+        Takes each of the extent's tensors, and lets go of it before it takes the next.
+        """
 
     def features(self, log: Log) -> Floats:
-        """A small vector that stands in for the log. Not finite if the log is not."""
+        log = self.extent.cut(log)
+        return self.reduce(iter(log.arrays()), log.condition)
 
     def outliers(self, features: Floats) -> NDArray[np.bool_]:
         """The rows that are so far from the rest that a fit on traffic must leave them out."""

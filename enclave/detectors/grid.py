@@ -43,9 +43,8 @@ class Grid:
         else:
             tiles = self._rows @ frames.reshape(len(frames), *self._shape) @ self._columns.T
         totals = np.add.reduceat(tiles.astype(np.float64), self._channels, axis=1)
-        return np.asarray(
-            totals.reshape(len(frames), self.channels, self.tiles) / self._channel_sizes
-        )
+        totals = totals.reshape(len(frames), self.channels, self.tiles)
+        return np.asarray(totals / self._channel_sizes)
 
 
 def runs(length: int, parts: int) -> list[slice]:

@@ -1,6 +1,9 @@
 """What `tiles` keeps of a log."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +13,7 @@ from enclave.detectors.denoised import add_weighted, estimate_weights
 from enclave.detectors.grid import Grid, runs
 from enclave.detectors.tnc import adjacent_mse
 from sentinel_core.errors import InputError
-from sentinel_core.log import Log
+from sentinel_core.log import Array
 from sentinel_core.profile import Profile
 
 _STAGES = 3
@@ -37,39 +40,41 @@ class TileFeatures:
 
         # The first call has a snapshot of its own: it shows the prompt before chance builds up.
         later = [slice(1 + run.start, 1 + run.stop) for run in runs(self.pairs, _STAGES)]
-        self._snapshots = [
-            (calls, [_averaged(weights[calls]) for weights in estimate_weights(profile)])
-            for calls in (slice(0, 1), *later)
-        ]
-        self._unweighted = np.flatnonzero(np.abs(estimate_weights(profile)[1]) < _TINY)
+        self._snapshots = [slice(0, 1), *later]
+        self._weights = estimate_weights(profile)
+        self._frame_values = math.prod(profile.shape)
 
         self._opening = self._grid.channels * self._grid.tiles
         self._picture = 2 * self._opening + (2 + len(later)) * self._grid.tiles
         self._logged = self._picture + self.pairs * (2 if self._is_flow else 1)
 
-    def extract(self, log: Log) -> Floats:
-        if log.sample is None:
-            raise InputError("the detector tiles needs each step's sample beside its prediction")
-        estimates = np.zeros((len(self._snapshots), log.sample[0].size), np.float32)
-        for estimate, (calls, weights) in zip(estimates, self._snapshots, strict=True):
-            add_weighted(estimate, weights[0], log.prediction[calls])
-            add_weighted(estimate, weights[1], log.sample[calls])
-        ends = estimates[:: len(estimates) - 1]
-        level, energy = self._grid.means(ends), self._grid.means(np.square(ends))
-        contrast = np.sqrt(((1 + _CONTRAST_FLOOR) * energy - level**2).mean(axis=1).clip(0))
-        steps = estimates[1:] - estimates[:-1]
-        change = self._grid.means(np.square(steps, out=steps)).mean(axis=1)
-
+    def extract(self, tensors: Iterator[Array], condition: Array | None) -> Floats:
+        estimates = np.zeros((len(self._snapshots), self._frame_values), np.float32)
         # The paper compares predictions, and for flow models the latents themselves.
-        curves = [adjacent_mse(each) for each in (log.prediction, log.sample)[: 1 + self._is_flow]]
-        parts = [level, contrast, np.log(change + _TINY)]
-        parts += [np.log(curve + _TINY) for curve in curves]
-        if log.condition is not None:
-            parts.append(log.condition)
-        row = np.concatenate([part.reshape(-1) for part in parts], dtype=np.float64)
-        # A matrix product may skip values whose weight is zero, and their NaN with them.
-        unweighted = np.isfinite(log.sample[self._unweighted]).all()
-        return row if unweighted else np.full_like(row, np.nan)
+        curves = []
+        for weights, compared in zip(self._weights, (True, self._is_flow), strict=True):
+            frames = next(tensors, None)
+            if frames is None:
+                raise InputError(
+                    "the detector tiles needs each step's sample beside its prediction"
+                )
+            self._add(estimates, weights, frames)
+            curves += [np.log(adjacent_mse(frames) + _TINY)] if compared else []
+            del frames
+
+        ends = estimates[:: len(estimates) - 1]
+        level = self._grid.means(ends)
+        energy = np.concatenate([self._grid.means(np.square(end[None])) for end in ends])
+        contrast = np.sqrt(((1 + _CONTRAST_FLOOR) * energy - level**2).mean(axis=1).clip(0))
+        # In place, since each stream of large logs would hold another copy.
+        for earlier, later in pairwise(estimates):
+            np.square(np.subtract(earlier, later, out=earlier), out=earlier)
+        change = self._grid.means(estimates[:-1]).mean(axis=1)
+
+        parts = [level, contrast, np.log(change + _TINY), *curves]
+        if condition is not None:
+            parts.append(condition)
+        return np.concatenate([part.reshape(-1) for part in parts], dtype=np.float64)
 
     def split(self, rows: Floats) -> Parts:
         return Parts(
@@ -82,6 +87,10 @@ class TileFeatures:
     def with_condition_of(self, row: Floats, other: Floats) -> Floats:
         return np.concatenate([row[: self._logged], other[self._logged :]])
 
-
-def _averaged(weights: Floats) -> NDArray[np.float32]:
-    return (weights / len(weights)).astype(np.float32)
+    def _add(self, estimates: NDArray[np.float32], weights: Floats, frames: Array) -> None:
+        for estimate, calls in zip(estimates, self._snapshots, strict=True):
+            shares = weights[calls] / (calls.stop - calls.start)
+            add_weighted(estimate, shares.astype(np.float32), frames[calls])
+        # A matrix product may skip values whose weight is zero, and their NaN with them.
+        if not np.isfinite(frames[np.abs(weights) < _TINY]).all():
+            estimates.fill(np.nan)

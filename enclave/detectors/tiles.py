@@ -1,12 +1,13 @@
 """The default detector. docs/detection.md explains it, and has its measurements."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from enclave.detectors.assessment import assess
-from enclave.detectors.base import Fit, Floats, Judgement, Parameters
+from enclave.detectors.base import Detector, Fit, Floats, Judgement, Parameters
 from enclave.detectors.confirmation import EditConfirmer
 from enclave.detectors.refusals import DOMINANT_OUTLIERS, ZERO_VARIANCE
 from enclave.detectors.threshold import threshold
@@ -22,7 +23,7 @@ from enclave.detectors.views import (
     usable_evidence,
 )
 from sentinel_core.errors import CalibrationError
-from sentinel_core.log import Extent, Log
+from sentinel_core.log import Array, Extent
 from sentinel_core.profile import Profile
 from sentinel_core.request import DetectorSettings
 
@@ -36,7 +37,7 @@ _MAX_TRIGGERED_SHARE = 1 / 3
 _DRIFT_DEVIATIONS = 3.5
 
 
-class TilesDetector:
+class TilesDetector(Detector):
     def __init__(self, settings: DetectorSettings, profile: Profile) -> None:
         calls = min(profile.calls, SHORT_CALLS) if settings.short else profile.calls
         self.extent = Extent(calls, sample=True, condition=True)
@@ -44,8 +45,8 @@ class TilesDetector:
         self._layout = TileFeatures(profile.head(calls))
         self.confirmer = EditConfirmer(self._layout)
 
-    def features(self, log: Log) -> Floats:
-        return self._layout.extract(self.extent.cut(log))
+    def reduce(self, tensors: Iterator[Array], condition: Array | None) -> Floats:
+        return self._layout.extract(tensors, condition)
 
     def outliers(self, features: Floats) -> NDArray[np.bool_]:
         self._require_variance(features)

@@ -1,13 +1,15 @@
 """TNC-Detect, exactly as in Algorithm 1 of the TNC-Defense paper."""
 
+from collections.abc import Iterator
+
 import numkong
 import numpy as np
 from numpy.typing import NDArray
 
-from enclave.detectors.base import Fit, Floats, Judgement, Parameters
+from enclave.detectors.base import Detector, Fit, Floats, Judgement, Parameters
 from enclave.detectors.refusals import DOMINANT_OUTLIERS, ZERO_VARIANCE
 from sentinel_core.errors import CalibrationError
-from sentinel_core.log import Array, Extent, Log
+from sentinel_core.log import Array, Extent
 from sentinel_core.profile import Profile
 
 K_MIN = 2.5
@@ -23,14 +25,14 @@ _OUTLIER_DEVIATIONS = 6.0
 _MAD_TO_DEVIATION = 1.4826
 
 
-class TncDetector:
+class TncDetector(Detector):
     confirmer = None
 
     def __init__(self, profile: Profile) -> None:
         self.extent = Extent(profile.calls)
 
-    def features(self, log: Log) -> Floats:
-        return adjacent_mse(log.prediction)
+    def reduce(self, tensors: Iterator[Array], condition: Array | None) -> Floats:
+        return adjacent_mse(next(tensors))
 
     def outliers(self, features: Floats) -> NDArray[np.bool_]:
         # Clean values have a long right tail, which the logarithm evens out.

@@ -55,6 +55,37 @@ class ExchangeRequest(_message.Message):
 Global___ExchangeRequest: _TypeAlias = ExchangeRequest  # noqa: Y015
 
 @_typing.final
+class StrangersRequest(_message.Message):
+    """An ExchangeRequest as the enclave reads it from a stranger, who could otherwise make it hold
+    millions of empty segments.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HELLO_FIELD_NUMBER: _builtins.int
+    OPENING_FIELD_NUMBER: _builtins.int
+    CHUNK_FIELD_NUMBER: _builtins.int
+    hello: _builtins.bytes
+    opening: _builtins.bytes
+    chunk: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        hello: _builtins.bytes = ...,
+        opening: _builtins.bytes = ...,
+        chunk: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "hello", b"hello", "opening", b"opening", "step", b"step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "hello", b"hello", "opening", b"opening", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["hello", "opening", "chunk"]  # noqa: Y015
+    _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
+
+Global___StrangersRequest: _TypeAlias = StrangersRequest  # noqa: Y015
+
+@_typing.final
 class StreamPart(_message.Message):
     """In order, the parts make up the plaintext that log.proto describes."""
 
