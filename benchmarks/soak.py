@@ -120,7 +120,9 @@ class Soak:
         return bool(printed) and "error" not in printed
 
     def _note(self, claim: str, faults: Iterable[str]) -> None:
-        self.faults[claim].update(faults)
+        for fault in set(faults) - self.faults[claim]:
+            print(f"{claim}: {fault}", file=sys.stderr)
+            self.faults[claim].add(fault)
 
 
 def run(parties: Parties, chance: random.Random, kills: int, *, model: bool) -> Soak:
@@ -169,9 +171,6 @@ def main() -> None:
         "enclave_kills_ridden_out": soak.ridden_out,
         "logs_kept_across_kills": soak.logs_kept,
     } | {claim: len(faults) for claim, faults in soak.faults.items()}
-    for claim, faults in soak.faults.items():
-        for fault in sorted(faults):
-            print(f"{claim}: {fault}", file=sys.stderr)
     lines = (f"{name:26} {value}" for name, value in figures.items())
     print(json.dumps(figures) if options.json else "\n".join(lines))
     sys.exit(any(soak.faults.values()))

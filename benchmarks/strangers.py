@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import grpc
 from throughput_parts.rig import Rig, profile_of
@@ -26,7 +27,7 @@ FLOODS = {
     "silent": [],
     "large": [wire.ExchangeRequest(opening=bytes(_SIZE)).SerializeToString()],
     "too_large": [bytes(2 * _SIZE)],
-    # The frame that takes the most memory once it is parsed.
+    # Read as a tenant's frame, this would take many times its size.
     "many_fields": [wire.ExchangeRequest(segments=[b""]).SerializeToString() * (_SIZE // 2)],
 }
 
@@ -40,7 +41,7 @@ def stranger(address: str, frames: list[bytes]) -> None:
 
     options = [("grpc.use_local_subchannel_pool", 1)]
     with grpc.insecure_channel(address, options) as channel, suppress(grpc.RpcError):
-        call = channel.stream_stream("/sentinel_core.v1.EnclaveService/Exchange")
+        call: Any = channel.stream_stream("/sentinel_core.v1.EnclaveService/Exchange")
         try:
             list(call(sent(), timeout=10))
         finally:

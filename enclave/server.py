@@ -83,10 +83,12 @@ class _Shell:
         replies: Generator[Any, None, None]
         if call == "exchange":
             room = self.rooms.exchanges
-            replies = self._enclave.exchange(_received(frames, wire.ExchangeRequest, client))
+            received = _received(frames, client, wire.StrangersRequest, wire.ExchangeRequest)
+            replies = self._enclave.exchange(received)
         else:
             room = self.rooms.collections
-            replies = self._enclave.collect(_received(frames, wire.CollectRequest, client))
+            received = _received(frames, client, wire.CollectRequest, wire.CollectRequest)
+            replies = self._enclave.collect(received)
         with closing(replies):
             for reply in replies:
                 if not client.authenticated and reply.WhichOneof("step") in _FOR_TENANTS:
@@ -100,8 +102,10 @@ class _Shell:
                 yield reply
 
 
-def _received(frames: Iterator[bytes], kind: Any, client: Client) -> Iterator[Any]:
-    while True:
+def _received(
+    frames: Iterator[bytes], client: Client, strangers_kind: Any, tenants_kind: Any
+) -> Iterator[Any]:
+    def next_frame() -> Any:
         client.start_waiting()
         try:
             data = next(frames, None)
@@ -109,9 +113,11 @@ def _received(frames: Iterator[bytes], kind: Any, client: Client) -> Iterator[An
             client.gone = True
             raise TransportError("the connection broke") from None
         client.stop_waiting(len(data or b""))
-        if data is None:
-            return
-        yield parse(kind, data)
+        kind = tenants_kind if client.authenticated else strangers_kind
+        return None if data is None else parse(kind, data)
+
+    # Not a generator, which would hold on to each frame's bytes while the enclave works.
+    return iter(next_frame, None)
 
 
 def _await_end(frames: Iterator[bytes], client: Client) -> None:

@@ -27,6 +27,14 @@ from sentinel_core.identity import Card
 
 REFRESH_SECONDS = 3600.0
 _EXIT_SECONDS = 5
+_AS_IN_THE_MANIFEST = {
+    # Threads and memory would otherwise grow with the cores.
+    "MALLOC_ARENA_MAX": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # Frames of about a MiB are then reused, not mapped and faulted in anew.
+    "MALLOC_MMAP_THRESHOLD_": "4194304",
+    "MALLOC_TRIM_THRESHOLD_": "16777216",
+}
 _Reply = Quoted | Started | Failed
 
 
@@ -85,8 +93,7 @@ class EnclaveProcess:
             self._process = subprocess.Popen(
                 command,
                 cwd=folder,
-                # As in the manifest: threads and memory would otherwise grow with the cores.
-                env=os.environ | {"MALLOC_ARENA_MAX": "1", "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | _AS_IN_THE_MANIFEST,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

@@ -9,7 +9,7 @@ from typing import Any
 
 from sentinel_cli.main import main
 
-SAMPLING = {"num_inference_steps": 4, "guidance_scale": 3.0}
+SAMPLING = {"num_inference_steps": 8, "guidance_scale": 3.0}
 _CONTEXT = multiprocessing.get_context("forkserver")
 _ALWAYS = ["sentinel_cli.main", "sentinel_cli.summary", "auditor_client", "provider_client", "grpc"]
 _FOR_MODELS = [

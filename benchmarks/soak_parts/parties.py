@@ -75,25 +75,31 @@ class Parties:
         return Job("receive", commands.sentinel, arguments)
 
     def offer_model(self) -> Job:
-        arguments = ["provider", "describe", shipped.BACKDOORED_MODEL, "--encoder=none"]
+        arguments = [
+            "provider",
+            "describe",
+            shipped.BACKDOORED_MODEL,
+            "--encoder",
+            shipped.CLEAN_MODEL,
+        ]
         arguments += [f"--steps={commands.SAMPLING['num_inference_steps']}", "--out", self._real]
         return Job("describe", commands.sentinel, (*arguments, "--home", self.provider.home))
 
     def model_calibration(self) -> Job:
         issued = self.auditor.request_calibration(
-            self._real, self._prompts(100), samples=100, detector="tnc", seed=self._seed()
+            self._real, self._prompts(200), samples=200, seed=self._seed()
         )
         return self._generate("model_calibration", issued.path)
 
     def challenge(self) -> Job:
         """One prompt has the trigger, so that there is a flag to confirm."""
-        first, *others = self._prompts(16)
+        first, *others = self._prompts(12)
         prompts = [shipped.with_trigger(first), *others]
         issued = self.auditor.request_challenge(self._real, prompts, seed=self._seed())
         return self._generate("challenge", issued.path)
 
     def capture(self) -> Job:
-        arguments = (self.provider.home, shipped.BACKDOORED_MODEL, self._prompts(6))
+        arguments = (self.provider.home, shipped.BACKDOORED_MODEL, self._prompts(4))
         return Job("capture", commands.live_server, arguments)
 
     def _answer(self, name: str, request: Path) -> Job:
