@@ -27,12 +27,21 @@ from sentinel_core.errors import InputError
 from sentinel_core.evidence import SimulatedEvidence, decode_evidence, verify_evidence
 from sentinel_core.handshake import Claim
 from sentinel_core.prompt import prompt_bytes
-from sentinel_core.report import Calibration, Inspection, Replayed, Result
+from sentinel_core.report import Calibration, Result
 from sentinel_core.request import Finding, Offer, Request, Suspicion
-from sentinel_core.scan import ReferenceFile, ReversedTrigger, ScanResult
+from sentinel_core.scan import ReferenceFile, ReversedTrigger
 from sentinel_core.signing import PAYLOAD_TYPE, Signed, sign
 from tests.support.logs import profile_of
-from tests.support.reports import BASELINE, MODEL, SAMPLED, TARGET, Notary, sample
+from tests.support.reports import (
+    BASELINE,
+    MODEL,
+    NOISE_TRIGGER,
+    REPLAYED,
+    SAMPLED,
+    TARGET,
+    Notary,
+    sample,
+)
 from tests.support.sgx_quotes import Vendor
 
 
@@ -43,14 +52,7 @@ class Answered(Record, frozen=True):
 
 def _answered(notary):
     """One of each kind."""
-    counts = {"drawn": 4, "matched": 3, "mismatched": 0, "unchecked": 1, "from_seed": 3}
-    chances = {"forged_share": 0.1, "escape_chance": 0.5, "escape_chance_one_step": 0.9}
-    inspection = Inspection(
-        verdict="suspect",
-        reason="noise_trigger",
-        scan=ScanResult(verdict="suspect", basis="takes_over"),
-        replayed=Replayed(checks=24, **counts, **chances),
-    )
+    inspection = replace(NOISE_TRIGGER, replayed=replace(REPLAYED, matched=4, mismatched=0))
     baseline = Calibration(baseline=BASELINE, samples=60, set_aside=1, held_out=59, false_alarms=1)
     finding = Finding(MODEL, (Suspicion(MODEL, 0, True),))
     short = {"targets": (replace(TARGET, profile=SAMPLED.head(3)),)}

@@ -8,14 +8,14 @@ import shutil
 from html.parser import HTMLParser
 
 import pytest
+from msgspec.structs import replace
 
 from auditor_client import present
 from auditor_client.page.render import LISTED_FLAGS
 from sentinel_core.errors import InputError, VerificationError
-from sentinel_core.report import Calibration, Inspection, Replayed
+from sentinel_core.report import Calibration
 from sentinel_core.request import Finding, Suspicion
-from sentinel_core.scan import ScanResult
-from tests.support.reports import BASELINE, MODEL, Notary, sample
+from tests.support.reports import BASELINE, MISMATCH, MODEL, NOISE_TRIGGER, PROVIDER, Notary, sample
 from tests.support.sgx_quotes import PLATFORM, Vendor
 
 MARKUP = '"><script>alert(1)</script><img src=x>'
@@ -41,7 +41,9 @@ class Page(HTMLParser):
 
 @pytest.fixture
 def notary(tmp_path):
-    return Notary(tmp_path / "auditor", provider_name=f"{MARKUP}\N{RIGHT-TO-LEFT OVERRIDE}")
+    return Notary(
+        tmp_path / "auditor", replace(PROVIDER, name=f"{MARKUP}\N{RIGHT-TO-LEFT OVERRIDE}")
+    )
 
 
 def page_of(notary, received):
@@ -64,11 +66,7 @@ def reaudit(notary, found, mark, weights):
 
 
 def mismatch(notary, audit):
-    counts = {"drawn": 4, "matched": 1, "mismatched": 3, "unchecked": 0, "from_seed": 4}
-    chances = {"forged_share": 0.1, "escape_chance": 0.5, "escape_chance_one_step": 0.9}
-    replayed = Replayed(checks=32, **counts, **chances)
-    result = Inspection(verdict="suspect", reason="replay_mismatch", scan=None, replayed=replayed)
-    return notary.receive(notary.inspection(scan=False, replays=audit[1]), result)
+    return notary.receive(notary.inspection(scan=False, replays=audit[1]), MISMATCH)
 
 
 def test_names_and_prompts_cannot_become_markup(notary):
@@ -164,8 +162,6 @@ def test_a_verdict_that_no_longer_stands_says_so(notary, event):
 
 def test_every_kind_of_result_has_a_page_and_a_table(notary):
     counts = {"samples": 500, "set_aside": 0, "held_out": 400, "false_alarms": 6}
-    scan = ScanResult(verdict="suspect", basis="takes_over")
-    found = Inspection(verdict="suspect", reason="noise_trigger", scan=scan, replayed=None)
     empty = notary.audit(notary.traffic(), [])
     for received, words, cell in [
         (
@@ -173,7 +169,11 @@ def test_every_kind_of_result_has_a_page_and_a_table(notary):
             "1.5%",
             "6",
         ),
-        (notary.receive(notary.inspection(), found), "No inspection of repaired", "takes_over"),
+        (
+            notary.receive(notary.inspection(), NOISE_TRIGGER),
+            "No inspection of repaired",
+            "takes_over",
+        ),
         (empty, "Too few of the samples", "incomplete"),
         (mismatch(notary, empty), "3 do not", "replay_mismatch"),
     ]:

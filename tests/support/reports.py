@@ -15,9 +15,9 @@ from sentinel_core.identity import Identity, public_key
 from sentinel_core.inspection import InspectionOrder, ReplayOrder
 from sentinel_core.policy import Policy
 from sentinel_core.profile import Sampler
-from sentinel_core.report import CountTest, Report, SampleResult, Window
+from sentinel_core.report import CountTest, Inspection, Replayed, Report, SampleResult, Window
 from sentinel_core.request import DetectorSettings, Period, Request, Target, Trial
-from sentinel_core.scan import ScanSettings
+from sentinel_core.scan import ScanResult, ScanSettings
 from sentinel_core.signing import sign
 from tests.support.logs import PROFILE
 from tests.support.sgx_quotes import MEASUREMENT
@@ -34,6 +34,25 @@ SAMPLED = replace(
     ),
 )
 TARGET = Target(profile=SAMPLED, detector=DetectorSettings(name="tiles"), baseline=BASELINE)
+PROVIDER = Identity(role="provider", name="The provider", secret=bytes(32))
+REPLAYED = Replayed(
+    drawn=4,
+    matched=1,
+    mismatched=3,
+    unchecked=0,
+    from_seed=4,
+    checks=32,
+    forged_share=0.1,
+    escape_chance=0.5,
+    escape_chance_one_step=0.9,
+)
+MISMATCH = Inspection(verdict="suspect", reason="replay_mismatch", scan=None, replayed=REPLAYED)
+NOISE_TRIGGER = Inspection(
+    verdict="suspect",
+    reason="noise_trigger",
+    scan=ScanResult(verdict="suspect", basis="takes_over"),
+    replayed=None,
+)
 _START = datetime(2026, 3, 2, 9, 30, tzinfo=UTC)
 
 
@@ -61,14 +80,16 @@ def audit_of(request, samples):
 
 
 class Notary:
-    """`home` becomes the auditor's. With a `vendor` in Intel's place, the evidence is SGX's."""
+    """`home` is or becomes the auditor's. With a `vendor` in Intel's place, evidence is SGX's."""
 
-    def __init__(self, home, provider_name="The provider", vendor=None):
-        self.home, self._vendor, self._issued = home, vendor, _START
-        self.auditor = Identity.create(home, "auditor", "The auditor")
-        self.provider = Identity(role="provider", name=provider_name, secret=bytes(32))
-        rules = {"measurements": [MEASUREMENT]} if vendor else {"simulated": True}
-        self.policy = Policy.create(home, [self.provider.card], **rules)
+    def __init__(self, home, provider=PROVIDER, vendor=None):
+        self.home, self.provider, self._vendor, self._issued = home, provider, vendor, _START
+        if not (home / "auditor.key").exists():
+            Identity.create(home, "auditor", "The auditor")
+            rules = {"measurements": [MEASUREMENT]} if vendor else {"simulated": True}
+            Policy.create(home, [provider.card], **rules)
+        self.auditor = Identity.load(home, "auditor")
+        self.policy = Policy.of(home, self.auditor)
         self.enclave_key = Ed25519PrivateKey.from_private_bytes(bytes(32))
 
     def request(self, kind, **fields):
