@@ -81,7 +81,7 @@ class Spool:
         path.touch(mode=0o600)
 
     def traffic_path(self, name: str) -> Path:
-        return self.folder / "traffic" / name
+        return self.folder.joinpath("traffic", name)
 
     def traffic(self, period: Period | None = None) -> list[Path]:
         """In order of capture."""
@@ -92,7 +92,7 @@ class Spool:
         return sorted(paths, key=lambda path: path.name)
 
     def request_path(self, request_digest: str, position: int) -> Path:
-        return self.folder / "requests" / request_digest / f"{position}.log"
+        return self.folder.joinpath("requests", request_digest, f"{position}.log")
 
     def run_path(self, request_digest: str, run: bytes) -> Path:
         """Named under a key, so that the name does not confirm a guess at the prompt."""

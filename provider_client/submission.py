@@ -50,11 +50,10 @@ class Submission:
         return [make_detector(each.detector, each.profile).extent for each in self.request.targets]
 
     def trial_path(self, position: int) -> Path:
-        return self._spool.request_path(self.digest, position)
+        return self._trial_paths[position]
 
     def missing_trials(self) -> list[int]:
-        positions = range(len(self.request.trials))
-        return [position for position in positions if not self.trial_path(position).exists()]
+        return [position for position, path in enumerate(self._trial_paths) if not path.exists()]
 
     def select(self, flagged_prompts: Callable[[], Collection[bytes]]) -> list[Path]:
         request = self.request
@@ -148,10 +147,14 @@ class Submission:
         return hmac.digest(self._secret, purpose.encode(), "sha256")
 
     @cached_property
+    def _trial_paths(self) -> list[Path]:
+        return [self._spool.request_path(self.digest, i) for i in range(len(self.request.trials))]
+
+    @cached_property
     def _sent_paths(self) -> list[Path]:
         """Empty for traffic that has not been sent."""
         if self.request.trials:
-            return [self.trial_path(position) for position in range(len(self.request.trials))]
+            return self._trial_paths
         names = self._spool.note(self.digest, _ORDER, list[str]) or []
         return [self._spool.traffic_path(name) for name in names]
 

@@ -1,9 +1,9 @@
 """The model digest, remembered: a component is hashed again only when it has changed."""
 
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -58,8 +58,12 @@ def adapter_states(layers: Iterable[torch.nn.Module]) -> list[Any]:
     return [
         [plain(getattr(layer, name, None)) for name in names]
         for layer in layers
-        if hasattr(type(layer), "adapter_layer_names")
+        if _is_adapter(type(layer))
     ]
+
+
+def _is_adapter(kind: type) -> bool:
+    return hasattr(kind, "adapter_layer_names")
 
 
 def _resolved(parts: Mapping[str, Later]) -> dict[str, str]:
@@ -70,8 +74,10 @@ def _digests_later(components: Mapping[str, Any]) -> dict[str, Later]:
     parts: dict[str, Later] = {}
     for name, component in components.items():
         if isinstance(component, torch.nn.Module):
-            layers = list(component.modules())
-            weights, adapters = _weight_state(layers), adapter_states(layers)
+            layers = _layers(component)
+            adapted = any(map(_is_adapter, set(map(type, layers))))
+            adapters = adapter_states(component.modules()) if adapted else []
+            weights = _weight_state(layers)
             compute = partial(_hash_module, component, weights, adapters)
             parts[name] = partial(_remembered, component, (weights, adapters), compute)
         elif hasattr(component, "get_vocab"):
@@ -91,28 +97,44 @@ def _remembered(component: Any, state: object, compute: Later) -> str:
         return states[0][1]
 
 
+def _layers(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """Several times as fast as `modules`, which works out every layer's name."""
+    layers, seen = [module], {module}
+    for layer in layers:
+        for child in layer._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                layers.append(child)
+    return layers
+
+
+@torch.inference_mode()
 def _weight_state(layers: Sequence[torch.nn.Module]) -> object:
     """Is taken before every captured call, so it must be cheap."""
     weights = [each for layer in layers for each in layer._parameters.values() if each is not None]
-    if any(weight.is_meta for weight in weights):
+    buffers = [each for layer in layers for each in layer._buffers.values() if each is not None]
+    versions = [0 if each.is_inference() else each._version for each in weights + buffers]
+    # Fusing a LoRA writes through `.data`, which the version counters do not see.
+    probes: defaultdict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = defaultdict(list)
+    for weight in weights:
+        probes[weight.device, weight.dtype].append(weight.as_strided(*_probe(weight.numel())))
+    if any(device.type == "meta" for device, _ in probes):
         raise InputError(
             "the weights are not in memory, so they cannot be hashed; "
             "use enable_model_cpu_offload in place of sequential offload"
         )
-    buffers = [each for layer in layers for each in layer._buffers.values() if each is not None]
-    versions = [0 if each.is_inference() else each._version for each in weights + buffers]
-    # Fusing a LoRA writes through `.data`, which the version counters do not see.
-    probes: dict[object, list[torch.Tensor]] = {}
-    for weight in weights:
-        count = min(weight.numel(), _PROBES_PER_TENSOR)
-        probe = weight.data.as_strided((count,), (weight.numel() // _PROBES_PER_TENSOR or 1,))
-        probes.setdefault((weight.device, weight.dtype), []).append(probe)
     return versions, [bytes(raw_bytes(torch.cat(group))) for group in probes.values()]
+
+
+@cache
+def _probe(values: int) -> tuple[tuple[int], tuple[int]]:
+    """The size and stride of a few values that are spread over a tensor."""
+    return (min(values, _PROBES_PER_TENSOR),), (values // _PROBES_PER_TENSOR or 1,)
 
 
 def _hash_module(module: torch.nn.Module, weights: object, adapters: Sequence[Any]) -> str:
     digest = network_digest(config_of(module), adapters, tensors_of(module))
-    if _weight_state(list(module.modules())) != weights:
+    if _weight_state(_layers(module)) != weights:
         raise InputError("the weights changed again before they could be hashed")
     return digest
 

@@ -78,5 +78,12 @@ def enclave_peak(folder: Path) -> dict[str, float]:
         rig.serve(10)
         with ThreadPoolExecutor(LIMITS.streams) as pool:
             list(pool.map(rig.provider.submit, [rig.request() for _ in range(LIMITS.streams)]))
-        status = Path(f"/proc/{enclave.pid}/status").read_text()
-    return {"enclave_peak_mib": int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) / 1024}
+        return {"enclave_peak_mib": peak_mib(enclave)}
+
+
+def peak_mib(enclave: EnclaveProcess) -> float:
+    return peak_in(Path(f"/proc/{enclave.pid}/status").read_text())
+
+
+def peak_in(status: str) -> float:
+    return int(re.findall(r"VmHWM:\s+(\d+)", status)[-1]) / 1024

@@ -16,6 +16,7 @@ from throughput_parts.audits import running, seconds
 from throughput_parts.rig import SHAPES, Rig, profile_of
 
 _STEP_SECONDS = 0.02
+_IMAGES = 6
 _SAMPLING: dict[str, Any] = {
     "num_inference_steps": shipped.STEPS,
     "guidance_scale": shipped.GUIDANCE,
@@ -33,13 +34,21 @@ def capture_overhead(folder: Path, rounds: int) -> dict[str, float]:
     pipe.unet.forward = denoiser
     side = SHAPES["sd"][-1] * pipe.vae_scale_factor
     draw = partial(pipe, "a boot", height=side, width=side, output_type="latent", **_SAMPLING)
+
+    def serve() -> None:
+        for _ in range(_IMAGES):
+            draw()
+
     rig = Rig(folder, profile_of(SHAPES["sd"]), "tiles")
     rig.connect("")
     ratios = []
-    for _ in range(3 * rounds):
-        plain = seconds(draw)
+    for _ in range(rounds):
+        plain = seconds(serve)
         with capture(pipe, rig.provider.spool):
-            ratios.append(seconds(draw) / plain)
+            began = time.perf_counter()
+            serve()
+        # The clock runs until the last log is on disk, so the other thread's work counts too.
+        ratios.append((time.perf_counter() - began) / plain)
     return {"capture_overhead": statistics.median(ratios) - 1}
 
 

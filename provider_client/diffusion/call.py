@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -20,10 +21,11 @@ _ALWAYS_RECORDED = {"num_inference_steps", "guidance_scale"}
 _WITHOUT_EFFECT = {"batch_size", "callback_steps", "num_images_per_prompt", "return_dict"}
 # Far more than any text encoder reads.
 _KEPT_CHARACTERS = 4096
+_signature = cache(inspect.signature)
 
 
 def call_signature(pipe: Any) -> inspect.Signature:
-    return inspect.signature(stock_class(pipe).__call__)
+    return _signature(stock_class(pipe).__call__)
 
 
 class PipelineCall:
