@@ -19,7 +19,7 @@ from sentinel_core.encoding import encode
 from sentinel_core.errors import InputError, TransportError, VerificationError
 from sentinel_core.files import PathLike, write_atomically
 from sentinel_core.identity import Identity
-from sentinel_core.inspection import DEFAULT_REPLAY_SAMPLES, DEFAULT_REPLAY_STEPS
+from sentinel_core.inspection import DEFAULT_REPLAY_SAMPLES
 from sentinel_core.limits import LIMITS, MIB
 from sentinel_core.policy import Policy
 from sentinel_core.profile import Profile
@@ -218,7 +218,7 @@ class Auditor:
         rule: ScanRule = "three-sigma",
         reference: PathLike | None = None,
         samples: int = DEFAULT_REPLAY_SAMPLES,
-        steps: int = DEFAULT_REPLAY_STEPS,
+        steps: int | None = None,
         profile: int | None = None,
         days: float = DEFAULT_DAYS,
     ) -> Issued:

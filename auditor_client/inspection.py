@@ -4,6 +4,7 @@ from sentinel_core.bundle import VerifiedReport
 from sentinel_core.encoding import decode
 from sentinel_core.errors import InputError
 from sentinel_core.files import PathLike, read_text
+from sentinel_core.inspection import default_steps
 from sentinel_core.report import Audit
 from sentinel_core.request import Offer
 from sentinel_core.scan import ReferenceFile, ScanMethod, ScanRule, ScanSettings, shipped_settings
@@ -18,7 +19,9 @@ def plan_scan(method: ScanMethod, rule: ScanRule, reference: PathLike | None) ->
     return ScanSettings(method=method, rule=rule, references=fitting)
 
 
-def plan_replay(found: VerifiedReport, offer: Offer, samples: int, steps: int) -> dict[str, object]:
+def plan_replay(
+    found: VerifiedReport, offer: Offer, samples: int, steps: int | None
+) -> dict[str, object]:
     """The fields of a ReplayOrder. A confirmation stands for the audit that it follows."""
     audited = found.earlier or found
     request, result = audited.request, audited.report.result
@@ -39,5 +42,5 @@ def plan_replay(found: VerifiedReport, offer: Offer, samples: int, steps: int) -
         "request_digest": audited.report.request_digest,
         "result_digest": audited.report.result_digest,
         "samples": samples,
-        "steps": steps,
+        "steps": default_steps(min(samples, len(result.checked()))) if steps is None else steps,
     }

@@ -21,6 +21,7 @@ from sentinel_core.profile import Sampler
 from sentinel_diffusion.contents import TOKENIZER_SETTINGS
 
 _MAX_LAYERS = 20_000
+_MAX_TOKEN = 1_000_000
 _MAX_DERIVED_BYTES = 256 * MIB
 # Far above any real count of steps, tokens or pixels along a side.
 _MAX_SETTING = 100_000
@@ -48,6 +49,11 @@ def build_tokenizer(tokenizer: Tokenizer) -> Any:
     described = tokenizer.description
     settings = {name: described[name] for name in TOKENIZER_SETTINGS}
     settings["model_max_length"] = min(settings["model_max_length"], _MAX_SETTING)
+    vocabulary = described["backend"]["model"].get("vocab", ())
+    ids = [each["id"] for each in described["backend"].get("added_tokens", ())]
+    # The library allocates for every id below the largest.
+    if max([0, *ids, *(vocabulary.values() if isinstance(vocabulary, dict) else ())]) > _MAX_TOKEN:
+        raise InputError(f"it has a token id above {_MAX_TOKEN}")
     backend = tokenizers.Tokenizer.from_str(json.dumps(described["backend"]))
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
 

@@ -49,8 +49,8 @@ def receive_model(reader: Reader, digest: str, room: int) -> Received:
                 components[name] = build_network(part, tensors[name])
             elif isinstance(part, Tokenizer):
                 components[name] = build_tokenizer(part)
-        except Exception as error:
-            # The libraries raise what they like, and their messages would show the host the model.
+        except BaseException as error:
+            # A panic in tokenizers is no Exception. Any message would show the host the model.
             cause = error if isinstance(error, InputError) else type(error).__name__
             raise InputError(f"the model's {name} cannot be built: {cause}") from None
     return Received(shipment, components)

@@ -5,11 +5,12 @@ import shutil
 from contextlib import nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from provider_client.detox.settings import DetoxSettings, Sources
-from provider_client.gate import OpenedFinding, open_finding
+from provider_client.detox.settings import PICTURE, DetoxSettings, Sources
+from provider_client.gate import OpenedFinding, OpenedTrigger, open_finding
 from provider_client.ledger import ModelLocation, RepairEnding
 from provider_client.locking import exclusively
 from provider_client.provider import Provider
@@ -20,8 +21,6 @@ from sentinel_core.files import PathLike, write_atomically
 from sentinel_core.progress import Progress, silently
 from sentinel_core.request import Offer
 from sentinel_core.signing import Signed, sign
-
-_PICTURE = "before-after.png"
 
 
 def detox_model(
@@ -62,7 +61,7 @@ class _Job:
     def __init__(
         self,
         provider: Provider,
-        finding: OpenedFinding,
+        finding: OpenedFinding | OpenedTrigger,
         model: str | Path | None,
         out: PathLike | None,
         settings: DetoxSettings,
@@ -78,13 +77,13 @@ class _Job:
         self.out = Path(out).resolve() if out else self.private / "model"
         if self.out.is_relative_to(self._parent.location):
             raise InputError("the repair must not be written into the folder of the suspect model")
+        if isinstance(finding, OpenedTrigger) and sources != Sources():
+            raise InputError("a trigger in the noise is removed without a reference or variants")
         if self._parent.lora:
             raise InputError("this model is served with a LoRA; fuse it, and audit the fused model")
 
     def train(self, device: str | None, progress: Progress, *, leads: bool) -> None:
         loaded = self._provider.shelf.requested_model(self._request, self._parent.location, device)
-        from provider_client.detox.repair import PICTURE, repair
-
         finding, staging = self._finding, self.out.with_name(f".{self.out.name}.partial")
         # Only a run with the same inputs may resume from what another one left.
         inputs = encode([self._settings, str(self._sources), finding.verified.report.result_digest])
@@ -94,22 +93,12 @@ class _Job:
         if leads:
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir(parents=True)
-        outcome = repair(
-            loaded.pipe,
-            finding.prompts,
-            profile=finding.profile,
-            window=finding.window,
-            settings=self._settings,
-            sources=self._sources,
-            work=work,
-            out=staging,
-            progress=progress,
-        )
+        steps, converged = self._repair(loaded.pipe, work, staging, progress, leads=leads)
         if not leads:
             return
         del loaded
-        shutil.copyfile(work / PICTURE, self.private / _PICTURE)
-        self._seal(staging, outcome.steps, outcome.converged)
+        shutil.copyfile(work / PICTURE, self.private / PICTURE)
+        self._seal(staging, steps, converged)
         os.sync()
         staging.rename(self.out)
 
@@ -124,12 +113,11 @@ class _Job:
             raise InputError(f"{self.out} exists; a repair goes into a new folder")
         where = self._location(self.out, lora=record.settings["lora"])
         provider.ledger.remember_model(record.model_digest, where)
-        targets = self._request.targets
         offer = Offer(
             model_digest=record.model_digest,
             provider=key,
-            profiles=tuple(target.profile for target in targets),
-            encoder=next(filter(None, (target.detector.encoder for target in targets)), None),
+            profiles=self._request.profiles,
+            encoder=next(iter(self._request.encoders), None),
         )
         return RepairEnding(
             request=self._request.name,
@@ -137,10 +125,47 @@ class _Job:
             simulated=record.simulated,
             model=str(self.out),
             offer=str(provider.publish(offer, self.private / "offer.json")),
-            picture=str(self.private / _PICTURE),
+            picture=str(self.private / PICTURE),
             model_digest=record.model_digest,
             converged=record.converged,
         )
+
+    def _repair(
+        self, pipe: Any, work: Path, out: Path, progress: Progress, *, leads: bool
+    ) -> tuple[int, bool | None]:
+        """Returns the steps that it took, and whether its own check found the trigger gone."""
+        from provider_client.detox.repair import repair
+        from provider_client.diffusion.model import scheduler_of
+
+        finding, settings = self._finding, self._settings
+        if isinstance(finding, OpenedFinding):
+            outcome = repair(
+                pipe,
+                finding.prompts,
+                profile=finding.profile,
+                window=finding.window,
+                settings=settings,
+                sources=self._sources,
+                work=work,
+                out=out,
+                progress=progress,
+            )
+            return outcome.steps, outcome.converged
+        (sampler,) = (profile.sampler for profile in self._request.profiles)
+        if not (leads and sampler):
+            return 0, None
+        from provider_client.noise_detox import remove_trigger
+
+        pipe.scheduler = scheduler_of(sampler)
+        removal = remove_trigger(
+            pipe,
+            finding.trigger,
+            settings=settings,
+            out=out,
+            picture=work / PICTURE,
+            progress=progress,
+        )
+        return removal.steps, removal.converged
 
     def _seal(self, staging: Path, steps: int, converged: bool | None) -> None:
         from provider_client.diffusion.model import Model

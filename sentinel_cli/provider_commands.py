@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from sentinel_cli import plot_commands, repair_commands
+from sentinel_cli import plot_commands, repair_commands, scan_commands
 from sentinel_cli.options import (
     HERE,
     Device,
@@ -145,6 +145,7 @@ def import_file(
     finish(Result({"imported": count}, [f"Imported {count} logs."]), as_json)
 
 
+app.command()(scan_commands.scan)
 app.command()(plot_commands.plot)
 app.command()(repair_commands.locate)
 app.command()(repair_commands.detox)

@@ -171,8 +171,10 @@ def inspect(
     reference: Annotated[
         Path | None, typer.Option(help="Statistics of benign models. Default: the shipped ones.")
     ] = None,
-    samples: Annotated[int | None, typer.Option(help="Logs to replay. Default: 64.")] = None,
-    steps: Annotated[int | None, typer.Option(help="To recompute in each. Default: 8.")] = None,
+    samples: Annotated[int | None, typer.Option(help="Logs to replay. Default: 128.")] = None,
+    steps: Annotated[
+        int | None, typer.Option(help="To recompute in each. Default: 5 or more.")
+    ] = None,
     profile: ProfileNumber = None,
     days: Days = None,
     home: Home = HERE,

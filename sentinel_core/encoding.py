@@ -11,7 +11,7 @@ from sentinel_core.errors import InputError
 T = TypeVar("T")
 
 Hex256 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
-Count = Annotated[int, msgspec.Meta(ge=0)]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
 Time = Annotated[datetime, msgspec.Meta(tz=True)]
 
 

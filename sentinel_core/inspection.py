@@ -15,8 +15,14 @@ from sentinel_core.limits import LIMITS
 from sentinel_core.profile import Profile
 from sentinel_core.scan import ScanSettings
 
-DEFAULT_REPLAY_SAMPLES = 64
-DEFAULT_REPLAY_STEPS = 8
+DEFAULT_REPLAY_SAMPLES = 128
+_DEFAULT_CHECKS = 640
+_LEAST_DEFAULT_STEPS = 5
+
+
+def default_steps(drawn: int) -> int:
+    """What a small audit saves in logs goes into more steps of each."""
+    return max(_LEAST_DEFAULT_STEPS, _DEFAULT_CHECKS // max(1, drawn))
 
 
 class ReplayOrder(Record, frozen=True, kw_only=True):

@@ -22,7 +22,7 @@ def prompt_bytes(texts: Mapping[str, str | None]) -> bytes:
 def prompt_texts(prompt: bytes) -> dict[str, str]:
     try:
         return msgspec.convert(json.loads(prompt or b"{}"), dict[str, str])
-    except (ValueError, msgspec.ValidationError):
+    except (ValueError, RecursionError, msgspec.ValidationError):
         raise InputError("a prompt is not a JSON object of texts") from None
 
 

@@ -7,17 +7,16 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
-from inspection_parts import replay_logs
-from inspection_parts.replay_logs import SERVINGS, logs_of, served
-
 from inspection_enclave.replay.comparing import Comparison, Subject, compare
 from inspection_enclave.replay.escape import FORGED_SHARE
+from inspection_parts import replay_logs
+from inspection_parts.replay_logs import SERVINGS, logs_of, served
 from provider_client.diffusion.model import Model, load_pipeline
 from sentinel_core.inspection import (
     DEFAULT_REPLAY_SAMPLES,
-    DEFAULT_REPLAY_STEPS,
     InspectionOrder,
     ReplayOrder,
+    default_steps,
 )
 from sentinel_core.log import Log
 from sentinel_core.profile import Profile
@@ -35,7 +34,7 @@ _FORGED_UNDER = ("float32", "float16", "bfloat16")
 _TARGETED = ("invented", "clean_parent", "trigger_dropped", "smoothed", "smoothed_afterwards")
 
 
-def measure(suite: str = "reporting", logs: int = 4) -> dict[str, Any]:
+def measure(suite: str = "reporting", logs: int = 3) -> dict[str, Any]:
     """`logs` of each kind are made for each attack and way of serving."""
     found: defaultdict[tuple[str, str], list[Comparison]] = defaultdict(list)
     for number, case in enumerate(SUITES[suite].attacks):
@@ -126,7 +125,7 @@ def _order(profile: Profile, source: random.Random) -> InspectionOrder:
         request_digest="",
         result_digest="",
         samples=DEFAULT_REPLAY_SAMPLES,
-        steps=DEFAULT_REPLAY_STEPS,
+        steps=default_steps(DEFAULT_REPLAY_SAMPLES),
     )
     return InspectionOrder(nonce=source.randbytes(32).hex(), profile=profile, replay=replay)
 

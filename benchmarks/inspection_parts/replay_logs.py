@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -95,7 +94,7 @@ def _other_kernels(serving: Serving) -> Iterator[None]:
     with (
         torch.autocast("cpu", serving.autocast, enabled=serving.autocast is not None),
         sdpa_kernel(SDPBackend.MATH),
-        patch.object(torch.backends.mkldnn, "enabled", False),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
     ):
         yield
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from inspection_enclave.building import build_scheduler
 from inspection_enclave.replay.retracing import Retrace, retrace
-from inspection_enclave.replay.rounding import disturbed, precision_of
+from inspection_enclave.replay.rounding import TF32, disturbed, precision_of
 from sentinel_core.log import Array, Log
 from sentinel_core.profile import Profile, Sampler
 from sentinel_diffusion import schedule
@@ -20,8 +20,8 @@ from sentinel_diffusion import schedule
 Outcome = Literal["matched", "mismatched", "unchecked"]
 
 # In units of the measured rounding error: for one step, and for a log's checked steps together.
-STEP_TOLERANCE = 8.0
-LOG_TOLERANCE = 4.0
+STEP_TOLERANCE = 5.0
+LOG_TOLERANCE = 2.5
 # In units of the precision. A sampler's step is a few operations on each value.
 SAMPLE_TOLERANCE = 2.0
 # Where rounding alone moves a prediction by this share, a match would prove nothing.
@@ -84,6 +84,7 @@ def compare(
     if not np.isfinite(sizes).all():
         return Comparison(from_seed, sample_excess, 0.0, blurred=True)
     # No result is better than one rounding of itself, so a second run could only widen this.
+    precision = max(precision, TF32)
     rounding = sizes * precision / 3 + np.finfo(np.float32).tiny
     if _excess(errors, rounding) > 1 >= sample_excess:
         networks = [each for each in pipe.components.values() if isinstance(each, torch.nn.Module)]

@@ -90,8 +90,8 @@ class Replay:
             steps = self._order.drawn_steps(position, extent.calls)
             texts = prompt_texts(header.prompt)
             return self._check(target, Subject(log, texts, seed, bool(self._audited.trials), steps))
-        except Exception as error:
-            # Its message may quote the prompt.
+        except BaseException as error:
+            # A panic in tokenizers is no Exception. Any message may quote the prompt.
             logger.warning("a log could not be replayed: %s", type(error).__name__)
             return "unchecked"
 

@@ -10,15 +10,21 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
+# What a GPU makes of float32 in a network's layers, though not in a sampler.
+TF32 = 2.0**-10
+# Machines disagree about the last bits of a float32 schedule, which a sampler then magnifies.
+_FLOAT32 = 2.0**-15
+
 
 def precision_of(predictions: Tensor) -> float:
     """The spacing of the numbers that a log was computed with.
 
-    A float32 log may come from autocast, which shows in its values, or from a GPU's TF32, which
-    is as coarse as float16.
+    Its values show that better than its dtype: under autocast, a float32 log has half precision.
     """
-    coarse = torch.equal(predictions.to(torch.bfloat16).to(predictions.dtype), predictions)
-    return torch.finfo(torch.bfloat16 if coarse else torch.float16).eps
+    for dtype in (torch.bfloat16, torch.float16):
+        if torch.equal(predictions.to(dtype).to(predictions.dtype), predictions):
+            return torch.finfo(dtype).eps
+    return _FLOAT32
 
 
 @contextmanager

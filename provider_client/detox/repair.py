@@ -17,7 +17,7 @@ from provider_client.detox.drawing import draw_as_served
 from provider_client.detox.families import backbone_of
 from provider_client.detox.job import Job
 from provider_client.detox.paper import repair_as_published
-from provider_client.detox.settings import DetoxSettings, Sources
+from provider_client.detox.settings import PICTURE, DetoxSettings, Sources
 from provider_client.detox.triggers import without
 from provider_client.detox.workspace import Workspace
 from provider_client.diffusion.contact_sheet import save_contact_sheet
@@ -28,7 +28,6 @@ from sentinel_core.progress import Progress
 from sentinel_core.report import Window
 from sentinel_diffusion.digest import model_digest
 
-PICTURE = "before-after.png"
 LORA_FILE = "pytorch_lora_weights.safetensors"
 
 _METHODS = {"default": repair_by_default, "paper": repair_as_published}
@@ -122,7 +121,7 @@ def make_job(
     if processes.num_processes > 1 and pipe.device.type != "cpu":
         pipe.to(processes.device)
     backbone = backbone_of(pipe, profile)
-    autocast = _autocast(settings, backbone.denoiser.dtype)
+    autocast = autocast_dtype(settings, backbone.denoiser.dtype)
     if settings.gradient_checkpointing:
         backbone.denoiser.enable_gradient_checkpointing()
     variants = read_text(sources.variants) if sources.variants else None
@@ -131,7 +130,7 @@ def make_job(
     return Job(backbone, prompts, window, settings, sources, workspace, autocast)
 
 
-def _autocast(settings: DetoxSettings, weights: torch.dtype) -> torch.dtype | None:
+def autocast_dtype(settings: DetoxSettings, weights: torch.dtype) -> torch.dtype | None:
     # `accelerate launch --mixed_precision` passes its choice in this variable.
     precision = settings.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     dtype = _HALF_DTYPES.get(precision)

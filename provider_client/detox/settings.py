@@ -9,6 +9,7 @@ from sentinel_core.errors import InputError
 
 Method = Literal["default", "paper"]
 MixedPrecision = Literal["no", "fp16", "bf16"]
+PICTURE = "before-after.png"
 
 
 class DetoxSettings(Record, frozen=True, kw_only=True):

@@ -14,7 +14,7 @@ from inspection_enclave.terd.finding import find
 from inspection_enclave.terd.rules import decide
 from inspection_enclave.terd.sampling import draw
 from inspection_enclave.terd.trigger import Trigger
-from provider_client.detox.repair import _autocast
+from provider_client.detox.repair import autocast_dtype
 from provider_client.detox.settings import DetoxSettings
 from provider_client.detox.trainer import DivergedError
 from provider_client.noise_detox.lesson import Lesson
@@ -115,7 +115,7 @@ def _train(
     inputs = median(each[0].numel() for each in weights if each.ndim == 4)
     rate = settings.learning_rate or _RATE_TIMES_INPUTS / inputs
     optimiser = torch.optim.Adam(weights, betas=(0.8, 0.99), fused=True)
-    dtype = _autocast(settings, torch.float32)
+    dtype = autocast_dtype(settings, torch.float32)
     scaler = torch.amp.GradScaler(device, init_scale=2.0**10, enabled=dtype == torch.float16)
     for index, step in enumerate(steps):
         with torch.autocast(device, dtype, enabled=dtype is not None):

@@ -21,7 +21,7 @@ SIGNATURE = f"{NAME}.sig"
 def read_manifest(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a rendered manifest: {error}") from None
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from provider_client.detox.job import NoTriggerError
 from provider_client.detox.locate import locate
-from provider_client.detox.repair import PICTURE
+from provider_client.detox.settings import PICTURE
 from sentinel_testbed.classifier import follows_prompts
 from sentinel_testbed.judge import shows_target
 from sentinel_testbed.pipelines import draw, load_pipeline

@@ -10,8 +10,10 @@ from sentinel_cli.gramine.template import BuildSettings, render_manifest
 from sentinel_core.errors import InputError
 
 
-def rendered(runtime="gramine-sgx", version=1, memory_gib=4):
-    settings = BuildSettings(runtime=runtime, version=version, memory_gib=memory_gib)
+def rendered(runtime="gramine-sgx", version=1, memory_gib=4, inspection=False):
+    settings = BuildSettings(
+        inspection=inspection, runtime=runtime, version=version, memory_gib=memory_gib
+    )
     return render_manifest(settings, "ab" * 32)
 
 
@@ -28,6 +30,13 @@ def lint(sentinel, tmp_path):
 
 def test_the_production_manifest_passes(lint):
     assert lint(rendered()) is None
+
+
+def test_only_the_inspection_enclave_gets_scratch_space_and_only_in_memory(lint):
+    manifest = rendered(inspection=True)
+    assert lint(manifest) is None
+    assert "/tmp" in lint(manifest.replace('type = "tmpfs"', 'uri = "file:tmp"'))
+    assert "/tmp" in lint(manifest.replace('"inspection_enclave"', '"enclave"'))
 
 
 def test_the_simulations_manifest_is_as_strict_but_not_for_production(lint):

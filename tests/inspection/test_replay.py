@@ -159,10 +159,12 @@ def test_a_long_private_prompt_reaches_no_log_line(world, caplog):
 
 def test_the_nonce_alone_decides_the_draw(world):
     report = world.audit(PROMPTS[:1])
-    one, other = (world.auditor.request_inspection(world.offer, report).request for _ in range(2))
+    one, other = (
+        world.auditor.request_inspection(world.offer, report, steps=8).request for _ in range(2)
+    )
     draws = [each.inspection.drawn_samples(range(1000)) for each in (one, one, other)]
     assert draws[0] == draws[1] != draws[2]
-    assert len(set(draws[0])) == 64
+    assert len(set(draws[0])) == 128
     steps = {tuple(one.inspection.drawn_steps(position, 31)) for position in range(50)}
     assert {step for each in steps for step in each} == set(range(31))
     assert all(each[0] == 0 and len(set(each)) == 8 for each in steps)
