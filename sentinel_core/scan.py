@@ -2,14 +2,17 @@
 
 import math
 from importlib.resources import files
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from sentinel_core.encoding import Count, Hex256, Record, decode
 from sentinel_core.errors import InputError
+
+# Verifying a report imports this module, and should not wait for numpy.
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 ScanMethod = Literal["default", "paper"]
 ScanRule = Literal["three-sigma", "classifier"]
@@ -142,11 +145,13 @@ class ReversedTrigger(Record, frozen=True, kw_only=True):
         if not size or {len(self.shift), len(self.scale)} != {size}:
             raise InputError(f"the trigger's values do not fill its shape {self.shape}")
         shift, scale = self.arrays()
-        if not (np.isfinite(shift).all() and np.isfinite(scale).all() and (scale > 0).all()):
+        if not ((abs(shift) < math.inf) & (scale > 0) & (scale < math.inf)).all():
             raise InputError("a trigger needs a finite shift and a positive scale")
 
-    def arrays(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    def arrays(self) -> "tuple[NDArray[np.float32], NDArray[np.float32]]":
         """Copies of the shift and the scale."""
+        import numpy as np
+
         shift, scale = (
             np.frombuffer(each, "<f4").astype(np.float32).reshape(self.shape)
             for each in (self.shift, self.scale)
