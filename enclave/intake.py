@@ -1,7 +1,7 @@
-"""Reads the decrypted stream, and reduces each log to its features before reading the next."""
+"""Reads the decrypted stream, and reduces each log to its features as it comes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -81,12 +81,15 @@ def read_samples(
 
 
 class _Intake:
+    """`hasher` has one thread, so it keeps the order."""
+
     def __init__(
         self, reader: Reader, request: Request, detectors: Sequence[Detector], hasher: Executor
     ) -> None:
         self._reader, self._request, self._detectors = reader, request, detectors
         self._hasher = hasher
-        self._large: Future[None] | None = None
+        self._hashed = hasher.submit(lambda: None)
+        self._last_bytes = 0
 
     def sample(self, index: int) -> _Pending:
         header, request = self._reader.message(log_pb2.SampleHeader), self._request
@@ -109,15 +112,19 @@ class _Intake:
         tensors = (self._tensor(profile, extent, digest) for _ in range(1 + extent.sample))
         features = measure(detector, tensors, condition)
         group = prompt_group(header.prompt, features)
-        finished = self._hasher.submit(digest.finish, condition)
-        return lambda: Measured(committed, finished.result(), target, group, features)
+        hashed = self._hashed
+
+        def complete() -> Measured:
+            hashed.result()
+            return Measured(committed, digest.finish(condition), target, group, features)
+
+        return complete
 
     def _tensor(self, profile: Profile, extent: Extent, digest: LogDigest) -> Array:
-        if self._large:
-            self._large.result()
+        if self._last_bytes > _OVERLAP_BYTES:
+            self._hashed.result()
         tensor = read_tensor(self._reader, profile, extent)
-        hashed = self._hasher.submit(digest.add, tensor)
-        self._large = hashed if tensor.nbytes > _OVERLAP_BYTES else None
+        self._hashed, self._last_bytes = self._hasher.submit(digest.add, tensor), tensor.nbytes
         return tensor
 
 

@@ -52,9 +52,9 @@ class SpoolWriter:
                 self._bytes += batch.size
         self._wake()
 
-    def lose(self, images: int, cause: object) -> None:
+    def lose(self, images: int, error: Exception) -> None:
         with self._lock():
-            self._note_loss(images, cause)
+            self._note_loss(images, _in_words(error))
         self._wake()
 
     def flush(self) -> None:
@@ -78,10 +78,10 @@ class SpoolWriter:
             self._start_afresh()
         return self._guard
 
-    def _note_loss(self, images: int, cause: object) -> None:
+    def _note_loss(self, images: int, cause: str) -> None:
         self.tally.lost += images
         self._gaps += images
-        self._cause = str(cause) or type(cause).__name__
+        self._cause = cause
 
     def _wake(self) -> None:
         with self._lock():
@@ -106,7 +106,7 @@ class SpoolWriter:
                 self._write(batch)
 
     def _write(self, batch: Batch) -> None:
-        written, cause = 0, None
+        written, cause = 0, ""
         try:
             for entry in batch.entries():
                 if not entry.label.profile.has_window:
@@ -114,7 +114,7 @@ class SpoolWriter:
                 self.spool.add_captured(entry)
                 written += 1
         except Exception as error:
-            cause = error
+            cause = _in_words(error)
         with self._lock():
             self._bytes -= self._queue.popleft().size
             self.tally.logged += written
@@ -132,3 +132,7 @@ class SpoolWriter:
                 self.spool.add_gap()
                 with self._lock():
                     self._gaps -= 1
+
+
+def _in_words(error: Exception) -> str:
+    return str(error) or type(error).__name__

@@ -7,7 +7,6 @@ import errno
 import math
 import os
 import shutil
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -41,19 +40,18 @@ class Upkeep:
 
     def __init__(self, folder: Path, bounds: Bounds) -> None:
         self._folder, self._bounds = folder, bounds
-        self._lock = threading.Lock()
         self._used = 0
         self._swept = -math.inf
 
     def reserve(self, size: int) -> None:
-        with self._lock:
-            if time.monotonic() - self._swept > _SWEEP_SECONDS:
-                self._used = self._sweep_traffic()
-                self.expire_requests()
-                self._swept = time.monotonic()
-            if self._used + size > self._bounds.max_gib * GIB:
-                raise OSError(errno.ENOSPC, "the spool has reached its `max_gib`")
-            self._used += size
+        # No lock: a server that forked during a sweep would leave it locked in the worker.
+        if time.monotonic() - self._swept > _SWEEP_SECONDS:
+            self._used = self._sweep_traffic()
+            self.expire_requests()
+            self._swept = time.monotonic()
+        if self._used + size > self._bounds.max_gib * GIB:
+            raise OSError(errno.ENOSPC, "the spool has reached its `max_gib`")
+        self._used += size
 
     def expire_requests(self) -> None:
         """Removes what was made or noted for requests that nothing has added to for too long."""

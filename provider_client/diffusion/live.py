@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 from provider_client.diffusion.recorder import Recording
 from provider_client.spool_writer import SpoolWriter, Tally
@@ -28,6 +29,7 @@ class _Taps(list[_Tap]):
 
 
 _lock = threading.Lock()
+_writers: WeakSet[SpoolWriter] = WeakSet()
 # Users cannot foresee it, and it leaves the server's own seeded generators alone.
 _chance = random.SystemRandom()
 
@@ -41,6 +43,7 @@ def capturing(pipe: Any, writer: SpoolWriter, rate: float) -> Iterator[Tally]:
     with _lock:
         taps = vars(pipe).setdefault("_sentinel_taps", _Taps())
         taps.append(tap)
+        _writers.add(writer)
     try:
         with intercepted(pipe, __call__=_call):
             yield writer.tally
@@ -49,10 +52,10 @@ def capturing(pipe: Any, writer: SpoolWriter, rate: float) -> Iterator[Tally]:
             taps.remove(tap)
             if not taps:
                 vars(pipe).pop("_sentinel_taps", None)
-        # A call in this block may have gone to another block's writer.
-        for each in (tap, *taps):
-            if each.writer.spool.folder == writer.spool.folder:
-                each.writer.flush()
+            # Where blocks overlap, a call in this one may have gone to another's writer.
+            involved = [each for each in _writers if each.spool.folder == writer.spool.folder]
+        for each in involved:
+            each.flush()
 
 
 def _call(original: Callable[..., Any], pipe: Any, /, *args: Any, **kwargs: Any) -> Any:

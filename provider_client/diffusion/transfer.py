@@ -31,7 +31,7 @@ class HostCopy:
 def _started(tensor: torch.Tensor, side: torch.cuda.Stream) -> torch.Tensor:
     # Keeps the allocator from handing the memory out again before the copy has read it.
     tensor.record_stream(side)
-    pinned = torch.empty_like(tensor, device="cpu", pin_memory=True)
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
     return pinned.copy_(tensor, non_blocking=True)
 
 
