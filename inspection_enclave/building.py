@@ -77,7 +77,9 @@ def build_pipeline(sampler: Sampler, shipment: Shipment, components: Mapping[str
         "force_zeros_for_empty_prompt": shipment.force_zeros_for_empty_prompt,
         "requires_safety_checker": False,
     }
-    given = {name: None for name, each in parameters.items() if each.default is each.empty}
+    given: dict[str, Any] = {
+        name: None for name, each in parameters.items() if each.default is each.empty
+    }
     given |= {name: value for name, value in options.items() if name in parameters}
     try:
         pipe = kind(**given | dict(components) | {"scheduler": build_scheduler(sampler)})

@@ -36,9 +36,10 @@ def receive_model(reader: Reader, digest: str, room: int) -> Received:
         if isinstance(part, Network):
             tensors[name] = _read_tensors(reader, name, part)
             digests[name] = network_digest(part.config, [], tensors[name])
+        elif isinstance(part, Tokenizer):
+            digests[name] = digest_of(part.description)
         else:
-            is_tokenizer = isinstance(part, Tokenizer)
-            digests[name] = digest_of(part.description) if is_tokenizer else part.digest
+            digests[name] = part.digest
     if digest_of(digests) != digest:
         raise VerificationError(f"the weights that came are not those of model {digest[:16]}")
 

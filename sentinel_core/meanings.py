@@ -46,7 +46,11 @@ def replay_lines(replayed: Replayed | None) -> list[str]:
     if not replayed.mismatched:
         lines.append(
             f"Had {replayed.forged_share:.0%} of the audit's logs been forged, the chance of "
-            f"missing all of them is {replayed.escape_chance:.2%}, or "
-            f"{replayed.escape_chance_one_step:.2%} if each was forged at one step only."
+            f"missing all of them is {_chance(replayed.escape_chance)}, or "
+            f"{_chance(replayed.escape_chance_one_step)} if each was forged at one step only."
         )
     return lines
+
+
+def _chance(value: float) -> str:
+    return "under 0.01%" if 0 < value < 1e-4 else f"{value:.2%}"

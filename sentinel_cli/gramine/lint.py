@@ -38,7 +38,7 @@ _SAFE_VALUES = {
 _SCRATCH = {"type": "tmpfs", "path": "/tmp"}
 _HARMLESS = re.compile(
     r"""loader\.entrypoint\.(uri|sha256) | fs\.root\.uri
-    | loader\.env\.(PYTHONUTF8|MALLOC_ARENA_MAX|\w+_NUM_THREADS)
+    | loader\.env\.(PYTHONUTF8|MALLOC_(ARENA_MAX|MMAP_THRESHOLD_|TRIM_THRESHOLD_)|\w+_NUM_THREADS)
     | sys\.(stack\.size|brk\.max_size|fds\.limit|enable_sigterm_injection)
     | sgx\.(isvprodid|isvsvn|enclave_size|max_threads|edmm_enable|preheat_enclave|use_exinfo)
     | sgx\.(trusted_files|cpu_features\.\w+)
