@@ -25,6 +25,7 @@ def main():
     parser.add_argument("targets", nargs="*", help=f"Default: all of {', '.join(MODULES)}.")
     parser.add_argument("--inputs", type=int, default=100_000, help="For each target.")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--patience", type=int, default=20, help="Seconds for one input.")
     parser.add_argument("--findings", type=Path, default=Path("fuzz-findings"))
     parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -37,7 +38,9 @@ def main():
 
 
 def launch(name, options):
-    given = [f"--{each}={getattr(options, each)}" for each in ("inputs", "seed", "findings")]
+    given = [
+        f"--{each}={getattr(options, each)}" for each in ("inputs", "seed", "patience", "findings")
+    ]
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "fuzz", name, *given, f"--scratch={scratch}"]
         ended = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace")
@@ -94,7 +97,12 @@ def fuzz(name, options):
             return atheris.Mutate(data, most)
         return mutate(data, target.syntax, rng)[:most]
 
-    flags = [f"-seed={options.seed}", f"-max_len={_MAX_BYTES}", "-timeout=20", "-verbosity=0"]
+    flags = [
+        f"-seed={options.seed}",
+        f"-max_len={_MAX_BYTES}",
+        f"-timeout={options.patience}",
+        "-verbosity=0",
+    ]
     flags += ["-rss_limit_mb=4096", f"-artifact_prefix={options.findings}/{name}-"]
     atheris.Setup(["fuzz", *flags, str(corpus)], run, custom_mutator=mutator)
     atheris.Fuzz()
