@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import takewhile
 from pathlib import Path
 
 from auditor_client.auditor import verify
@@ -17,12 +18,16 @@ from sentinel_core.policy import Policy, policy_path
 
 @dataclass(frozen=True)
 class Presented:
-    """`path` is the page or table, and `source` the report that it shows."""
+    """`path` is the page or table, and `source` the report that it shows.
+
+    Where the latest report was asked for, `awaited` names the later requests that have none yet.
+    """
 
     path: Path
     source: Path
     verified: VerifiedReport
     history: History | None
+    awaited: list[str]
 
 
 def present(
@@ -57,7 +62,8 @@ def present(
 
         content = render_page(verified, source.name, history).encode()
     write_atomically(path, [content])
-    return Presented(path, source, verified, history)
+    later = () if report else takewhile(lambda each: not each.reports, reversed(standings))
+    return Presented(path, source, verified, history, [each.request for each in later])
 
 
 def _standings(home: Path) -> list[Standing]:

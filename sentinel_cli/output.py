@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 import typer
 
-from sentinel_core.simulation import SIMULATION_NOTICE as SIMULATION_NOTICE
 from sentinel_core.text import visible
 
 ERROR, USAGE, SUSPECT, INCOMPLETE, NOT_VERIFIABLE = 1, 2, 3, 4, 5

@@ -32,6 +32,9 @@ def report(
     state = shown.history.standing.state if shown.history else None
     since = f", and stands as {state} in the ledger" if state not in (None, verdict) else ""
     lines = [f"Wrote {shown.path}: {name} is {verdict.upper()}{since}."]
+    if shown.awaited:
+        names = ", ".join(shown.awaited)
+        lines.append(f"No report has come for the later {names}; see `sentinel auditor receive`.")
     lines += [SIMULATION_NOTICE] * signed.simulated
     fields = {
         "file": shown.path,
@@ -39,6 +42,7 @@ def report(
         "request": name,
         "verdict": verdict,
         "state": state,
+        "awaited": shown.awaited,
         "simulated": signed.simulated,
     }
     finish(Result(fields, lines, exit_code([verdict, state or verdict])), as_json)

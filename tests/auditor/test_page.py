@@ -11,10 +11,12 @@ import pytest
 from msgspec.structs import replace
 
 from auditor_client import present
+from auditor_client.ledger import AuditorLedger
 from auditor_client.page.render import LISTED_FLAGS
 from sentinel_core.errors import InputError, VerificationError
 from sentinel_core.report import Calibration
 from sentinel_core.request import Finding, Suspicion
+from sentinel_core.signing import sign
 from tests.support.reports import BASELINE, MISMATCH, MODEL, NOISE_TRIGGER, PROVIDER, Notary, sample
 from tests.support.sgx_quotes import PLATFORM, Vendor
 
@@ -211,7 +213,10 @@ def test_the_command_shows_the_latest_report_and_exits_with_its_verdict(notary, 
     assert "sentinel auditor receive" in sentinel(*command)[1]["message"]
     notary.audit(notary.traffic(), [sample()])
     path, _ = flagged(notary, ["a boot"])
+    later = notary.traffic()
+    AuditorLedger(notary.home).add_request(later, sign(later, notary.auditor.signing_key))
     code, shown = sentinel(*command)
+    assert shown["awaited"] == [later.name]
     assert (code, shown["report"], shown["simulated"]) == (3, str(path), True)
     assert shown["file"] == str(path).replace(".report.json", ".html")
 
