@@ -15,7 +15,7 @@ import numpy as np
 from cryptography.cobblestone import Cobblestone256Encryptor
 
 from sentinel_core import cipher
-from sentinel_core.errors import SentinelError, VerificationError
+from sentinel_core.errors import InputError, SentinelError, VerificationError
 from sentinel_core.limits import KIB
 from sentinel_core.v1 import enclave_pb2 as wire
 
@@ -87,14 +87,19 @@ def from_frames(key: bytes, frames: Iterable[wire.ExchangeRequest]) -> Iterator[
                 raise broken
 
     reader = cipher.Reader(cipher.decrypt(key, cipher.LOGS, chunks(), broken))
+    # Every other limit counts content, so parts without any could go on for ever.
+    padding_allowed = 2 * len(_FLUSH)
     while not reader.at_end():
         part = reader.message(wire.StreamPart)
-        if not part.HasField("segment_key"):
-            yield part.plain
-        elif segments:
-            yield Segment(part.segment_key, segments.popleft()).open(broken)
-        else:
-            raise broken
+        content: cipher.Bytes = part.plain
+        if part.HasField("segment_key"):
+            if not segments:
+                raise broken
+            content = Segment(part.segment_key, segments.popleft()).open(broken)
+        padding_allowed += len(content) or -max(part.ByteSize(), len(_FLUSH))
+        if padding_allowed < 0:
+            raise InputError("the stream holds more padding than content")
+        yield content
 
 
 def _sliced(parts: Iterable[Part]) -> Iterator[bytes | Segment]:

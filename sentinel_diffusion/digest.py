@@ -133,9 +133,15 @@ def _probe(values: int) -> tuple[tuple[int], tuple[int]]:
 
 
 def _hash_module(module: torch.nn.Module, weights: object, adapters: Sequence[Any]) -> str:
-    digest = network_digest(config_of(module), adapters, tensors_of(module))
-    if _weight_state(_layers(module)) != weights:
-        raise InputError("the weights changed again before they could be hashed")
+    def require_unchanged() -> None:
+        if _weight_state(_layers(module)) != weights:
+            raise InputError("the weights changed again before they could be hashed")
+
+    tensors = tensors_of(module)
+    # SDXL casts its VAE up and back in each request, which one check at the end could miss.
+    require_unchanged()
+    digest = network_digest(config_of(module), adapters, tensors)
+    require_unchanged()
     return digest
 
 

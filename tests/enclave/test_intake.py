@@ -1,12 +1,13 @@
 """A provider whose client is broken or dishonest, but whose stream is authentic."""
 
 import tracemalloc
+from itertools import islice, repeat
 
 import pytest
 
 from provider_client.submission import Submission
-from sentinel_core import cipher
-from sentinel_core.errors import RefusedError
+from sentinel_core import cipher, stream
+from sentinel_core.errors import InputError, RefusedError
 from sentinel_core.stream import Segment
 from sentinel_core.v1 import log_pb2
 from tests.support.logs import make_logs, profile_of
@@ -51,3 +52,9 @@ def test_memory_does_not_grow_with_the_logs(world):
     finally:
         tracemalloc.stop()
     assert peak < sum(log.prediction.nbytes for log in logs) / 10
+
+
+def test_a_stream_of_nothing_cannot_go_on_for_ever():
+    endless = stream.to_frames(bytes(32), repeat(Segment.of(b"")))
+    with pytest.raises(InputError, match="more padding than content"):
+        list(islice(stream.from_frames(bytes(32), endless), 100))
