@@ -213,7 +213,7 @@ class Auditor:
         offer: PathLike,
         report: PathLike | None = None,
         *,
-        scan: bool = True,
+        scan: bool | None = None,
         method: ScanMethod = "default",
         rule: ScanRule = "three-sigma",
         reference: PathLike | None = None,
@@ -224,10 +224,17 @@ class Auditor:
     ) -> Issued:
         """Asks for a scan of the weights and, with a `report`, for a replay of its logs.
 
+        Beside a replay, the default is to scan only weights that have not been scanned.
         `reference` is a file of statistics from benign models, in place of the shipped ones.
         """
         offered = self.open_offer(offer)
         replay = report and plan_replay(verify(report, self.policy), offered, samples, steps)
+        if scan is None:
+            weights, simulated = (
+                (offered.provider, offered.model_digest),
+                bool(self.policy.simulated),
+            )
+            scan = not (replay and self._ledger.has_scanned(*weights, simulated=simulated))
         return self._inspect(
             offered,
             days,

@@ -22,7 +22,8 @@ _SCHEMA = """
 CREATE TABLE requests (
     digest TEXT PRIMARY KEY, name TEXT NOT NULL, kind TEXT NOT NULL, provider TEXT NOT NULL,
     model TEXT NOT NULL, issued TEXT NOT NULL, deadline TEXT NOT NULL,
-    since TEXT, until TEXT, reaudits TEXT, replays TEXT, signed BLOB NOT NULL
+    since TEXT, until TEXT, reaudits TEXT, replays TEXT, scans INTEGER NOT NULL,
+    signed BLOB NOT NULL
 );
 CREATE TABLE reports (
     digest TEXT PRIMARY KEY, request TEXT NOT NULL REFERENCES requests, stage INTEGER NOT NULL,
@@ -134,14 +135,23 @@ class AuditorLedger:
         rows = self._database.execute("SELECT prompt FROM suspect WHERE provider = ?", provider)
         return {prompt for (prompt,) in rows}
 
+    def has_scanned(self, provider: str, model: str, *, simulated: bool) -> bool:
+        query = """SELECT 1 FROM requests JOIN reports ON reports.request = requests.digest
+            WHERE scans AND provider = ? AND model = ? AND simulated = ?"""
+        return bool(self._database.execute(query, provider, model, simulated))
+
     def audited_until(self, provider: str, model: str) -> datetime | None:
         """Where the answered periods of traffic end or first have a gap.
 
-        A model without any takes over from the provider's earlier models.
+        A model without any takes over from the provider's earlier models. A disproved audit
+        is a gap.
         """
         rows = self._database.execute(
             """SELECT model, since, until FROM requests WHERE kind = 'traffic' AND provider = ?
-            AND digest IN (SELECT request FROM reports) ORDER BY since""",
+            AND digest IN (SELECT request FROM reports) AND digest NOT IN (
+                SELECT replays FROM requests JOIN reports ON reports.request = requests.digest
+                WHERE reason = 'replay_mismatch'
+            ) ORDER BY since""",
             provider,
         )
         end = None
@@ -247,7 +257,7 @@ def _insert_request(connection: sqlite3.Connection, request: Request, signed: Si
     order = request.inspection
     repairs = order.repairs if order else None
     connection.execute(
-        "INSERT OR IGNORE INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT OR IGNORE INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         (
             signed.digest,
             request.name,
@@ -260,6 +270,7 @@ def _insert_request(connection: sqlite3.Connection, request: Request, signed: Si
             _text(request.period.until) if request.period else None,
             request.finding.request_digest if request.finding else repairs,
             order.replay.request_digest if order and order.replay else None,
+            bool(order and order.scan),
             encode(signed),
         ),
     )

@@ -26,13 +26,16 @@ class Examination:
         texts = {"prompt": ""} | prompt_texts(prompt)
         if len(texts) > _MAX_TEXTS:
             raise InputError(f"a prompt has at most {_MAX_TEXTS} texts")
-        self._prompt = prompt_bytes(texts)
+        empty = [name for name, text in texts.items() if not text and name != "prompt"]
+        self._prompt = prompt_bytes(texts, even_empty=empty)
         positions: dict[Run, int] = {}
         self._probed: list[tuple[str, list[int]]] = []
         for name, text in texts.items():
+            if name in empty:
+                continue
             runs = [
                 Run(
-                    prompt_bytes(texts | {name: probe.prompt}),
+                    prompt_bytes(texts | {name: probe.prompt}, even_empty=empty),
                     _seed(request_digest, prompt, probe.seed_slot),
                 )
                 for probe in self._confirmer.probes(text)

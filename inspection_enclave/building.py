@@ -27,8 +27,8 @@ _MAX_DERIVED_BYTES = 256 * MIB
 _MAX_SETTING = 100_000
 
 
-def build_network(network: Network, tensors: Mapping[str, torch.Tensor]) -> torch.nn.Module:
-    # This allocates nothing. A few bytes of config can describe a network of any size.
+def require_fit(network: Network, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Allocates nothing: a few bytes of config can describe a network of any size."""
     with torch.device("meta"), _few_layers():
         outline = _construct(network)
     expected = outline.state_dict()
@@ -38,6 +38,9 @@ def build_network(network: Network, tensors: Mapping[str, torch.Tensor]) -> torc
     if sum(each.nbytes for each in derived) > _MAX_DERIVED_BYTES:
         raise InputError("its config asks for buffers that are too large")
 
+
+def build_network(network: Network, tensors: Mapping[str, torch.Tensor]) -> torch.nn.Module:
+    require_fit(network, tensors)
     with init_empty_weights(include_buffers=False):
         built: torch.nn.Module = _construct(network)
     built.load_state_dict(tensors, assign=True)
@@ -61,9 +64,12 @@ def build_tokenizer(tokenizer: Tokenizer) -> Any:
 def require_runnable(sampler: Sampler) -> None:
     allowed.pipeline_class(sampler.pipeline)
     allowed.scheduler_class(sampler.scheduler)
-    numbers = [*_leaves(sampler.arguments), sampler.scheduler_config.get("num_train_timesteps", 0)]
+    settings = [each for each in _leaves(sampler.scheduler_config) if isinstance(each, int | float)]
+    numbers = [*_leaves(sampler.arguments), *settings]
     if not all(isinstance(each, int | float) and abs(each) <= _MAX_SETTING for each in numbers):
-        raise InputError(f"a profile's arguments must be numbers of at most {_MAX_SETTING}")
+        raise InputError(f"a profile's settings must be numbers of at most {_MAX_SETTING}")
+    if sampler.arguments.keys() & {"batch_size", "num_images_per_prompt"}:
+        raise InputError("a profile cannot set the number of images")
 
 
 def build_pipeline(sampler: Sampler, shipment: Shipment, components: Mapping[str, Any]) -> Any:

@@ -10,6 +10,8 @@ from sentinel_core.encoding import encode, sha256
 from sentinel_core.errors import ConsentError
 from sentinel_core.policy import Policy
 from sentinel_core.request import Request, Target
+from sentinel_core.scan import ScanSettings, shipped_settings
+from sentinel_core.text import visible
 
 
 def consent_rules(policy: Policy) -> ConsentRules:
@@ -38,6 +40,8 @@ def require_consent(
     require_sample_count(request.samples or 0, rules)
     require_few_repeats(request, digest, (), rules, ledger, keep=False)
     require_few_inspections(request, digest, policy, ledger, keep=False)
+    if request.inspection and request.inspection.scan:
+        _require_known_references(request.inspection.scan, rules)
     offered = ledger.offered_profiles(request.model_digest)
     if any(profile.digest not in offered for profile in request.profiles):
         raise ConsentError("the request names a model or profile that this provider never offered")
@@ -74,19 +78,16 @@ def require_few_repeats(
 def require_few_inspections(
     request: Request, digest: str, policy: Policy, ledger: ProviderLedger, *, keep: bool
 ) -> None:
-    """Each further reference is a threshold query. A scan with the same one asks nothing new."""
+    """Each nonce is another search, and so another chance to accuse a clean model."""
     order, most = request.inspection, consent_rules(policy).max_repeats
-
-    def require(asked: str, subject: object, what: str) -> None:
-        if (uses := ledger.count_uses(asked, [subject], allowed=most, keep=keep)) > most:
-            raise ConsentError(f"{what.format(uses)}; the policy's `max_repeats` is {most}")
-
+    subjects: dict[str, tuple[str, str]] = {}
     if order and order.scan:
-        settings = sha256(encode(order.scan))
-        require(settings, ("scan", request.model_digest), "the model would be scanned in {} ways")
+        subjects["this model would be scanned"] = ("scan", request.model_digest)
     if order and order.replay:
-        audit = order.replay.request_digest
-        require(digest, ("replay", audit), "one audit would be replayed {} times")
+        subjects["one audit would be replayed"] = ("replay", order.replay.request_digest)
+    for what, subject in subjects.items():
+        if (uses := ledger.count_uses(digest, [subject], allowed=most, keep=keep)) > most:
+            raise ConsentError(f"{what} {uses} times; the policy's `max_repeats` is {most}")
 
 
 def require_sample_count(count: int, rules: ConsentRules) -> None:
@@ -118,3 +119,16 @@ def _require_target(
             f"baseline {target.baseline[:16]} is not in this provider's ledger; if its calibration "
             "broke off, answer that request again"
         )
+
+
+def _require_known_references(scan: ScanSettings, rules: ConsentRules) -> None:
+    """A reference of the auditor's own making could accuse any model, or query its statistics."""
+    shipped = shipped_settings(scan.method).references
+    for reference in scan.references:
+        digest = sha256(encode(reference))
+        if reference not in shipped and digest not in rules.references:
+            raise ConsentError(
+                "the request pins a scan reference that did not come with this installation "
+                f"({visible(reference.measured_on)}); to accept it, add {digest} to the policy's "
+                "`references`"
+            )

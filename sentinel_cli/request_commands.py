@@ -161,7 +161,9 @@ def inspect(
     replay: Annotated[
         bool, typer.Option("--replay", help="Replay the latest audit of the offered weights.")
     ] = False,
-    scan: Annotated[bool, typer.Option(help="Look for a trigger in the starting noise.")] = True,
+    scan: Annotated[
+        bool | None, typer.Option(help="Default: yes, but beside a replay only once.")
+    ] = None,
     method: Annotated[
         Literal["default", "paper"], typer.Option(help="`paper` is TERD's full schedule.")
     ] = "default",

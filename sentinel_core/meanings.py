@@ -43,7 +43,7 @@ def replay_lines(replayed: Replayed | None) -> list[str]:
         f"{replayed.checks} predictions were recomputed. {replayed.from_seed} logs start from "
         "their seed.",
     ]
-    if not replayed.mismatched:
+    if replayed.matched == replayed.drawn:
         lines.append(
             f"Had {replayed.forged_share:.0%} of the audit's logs been forged, the chance of "
             f"missing all of them is {_chance(replayed.escape_chance)}, or "

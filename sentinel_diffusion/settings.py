@@ -19,6 +19,15 @@ def plain(value: Any) -> Any:
     return value if value is None or isinstance(value, int | str) else str(value)
 
 
+def call_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A profile's arguments as a pipeline takes them. SDXL's sizes must be tuples."""
+    pairs = ("_size", "crops_coords_top_left")
+    return {
+        name: tuple(value) if isinstance(value, list) and name.endswith(pairs) else value
+        for name, value in arguments.items()
+    }
+
+
 def changed_config(component: Any) -> dict[str, Any]:
     """What a diffusers component's config sets apart from the defaults.
 

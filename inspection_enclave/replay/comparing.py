@@ -16,6 +16,7 @@ from inspection_enclave.replay.rounding import TF32, disturbed, precision_of
 from sentinel_core.log import Array, Log
 from sentinel_core.profile import Profile, Sampler
 from sentinel_diffusion import schedule
+from sentinel_diffusion.settings import call_arguments
 
 Outcome = Literal["matched", "mismatched", "unchecked"]
 
@@ -32,13 +33,17 @@ _NOISE_DEVIATIONS = 8.0
 
 @dataclass(frozen=True, repr=False)
 class Subject:
-    """`seeded` holds where the auditor chose the seed, and the provider had to use it."""
+    """`seeded` holds where the auditor chose the seed, and the provider had to use it.
+
+    `pinned` holds where the audit's digest covers the log's samples, and not just its predictions.
+    """
 
     log: Log
     texts: Mapping[str, str]
     seed: int | None
     seeded: bool
     steps: Sequence[int]
+    pinned: bool = True
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,13 +53,13 @@ class Comparison:
     from_seed: bool
     sample_excess: float
     prediction_excess: float
-    blurred: bool = False
+    conclusive: bool = True
 
     @property
     def outcome(self) -> Outcome:
         if not (self.sample_excess <= 1 and self.prediction_excess <= 1):
             return "mismatched"
-        return "unchecked" if self.blurred else "matched"
+        return "matched" if self.conclusive else "unchecked"
 
 
 @torch.inference_mode()
@@ -64,27 +69,27 @@ def compare(
     """`seed` is for the enclave's own random numbers."""
     assert subject.log.sample is not None
     predictions, samples = _tensor(subject.log.prediction), _tensor(subject.log.sample)
-    precision, generator = precision_of(predictions), torch.Generator().manual_seed(seed)
+    sampling, generator = precision_of(predictions), torch.Generator().manual_seed(seed)
 
     def run() -> Retrace:
         pipe.scheduler = build_scheduler(sampler)
-        arguments = sampler.arguments | _inputs(pipe, subject)
+        arguments = call_arguments(sampler.arguments) | _inputs(pipe, subject)
         return retrace(pipe, arguments, Retrace(predictions, samples, subject.steps, generator))
 
     trace = run()
     if trace.start is None or not _fits(profile, pipe.scheduler, trace, len(samples)):
         return Comparison(False, math.inf, math.inf)
-    start_excess = _distance(trace.start, samples[0]) / _sample_tolerance(samples[0], precision)
+    start_excess = _distance(trace.start, samples[0]) / _sample_tolerance(samples[0], sampling)
     excesses = [start_excess if subject.seeded else 0.0]
-    excesses += _transitions(trace, precision, exact=subject.seeded and trace.noise_from_seed)
+    excesses += _transitions(trace, sampling, exact=subject.seeded and trace.noise_from_seed)
     from_seed, sample_excess = start_excess <= 1 and subject.seed is not None, _worst(excesses)
 
     sizes = np.array([_distance(trace.predictions[step], 0) for step in subject.steps])
     errors = np.array([_distance(trace.predictions[s], predictions[s]) for s in subject.steps])
     if not np.isfinite(sizes).all():
-        return Comparison(from_seed, sample_excess, 0.0, blurred=True)
+        return Comparison(from_seed, sample_excess, 0.0, conclusive=False)
     # No result is better than one rounding of itself, so a second run could only widen this.
-    precision = max(precision, TF32)
+    precision = max(sampling, TF32)
     rounding = sizes * precision / 3 + np.finfo(np.float32).tiny
     if _excess(errors, rounding) > 1 >= sample_excess:
         networks = [each for each in pipe.components.values() if isinstance(each, torch.nn.Module)]
@@ -93,7 +98,9 @@ def compare(
         moved = [_distance(second.predictions[s], trace.predictions[s]) for s in subject.steps]
         rounding = np.maximum(rounding, np.nan_to_num(moved, nan=np.inf))
     blurred = bool((rounding > _BLURRED * sizes).any())
-    return Comparison(from_seed, sample_excess, _excess(errors, rounding), blurred)
+    # Samples that neither a digest nor a seed fixes could have been chosen to fit the predictions.
+    free = not subject.pinned and _worst([*_transitions(trace, sampling, exact=True)]) > 1
+    return Comparison(from_seed, sample_excess, _excess(errors, rounding), not (blurred or free))
 
 
 def _inputs(pipe: Any, subject: Subject) -> dict[str, Any]:
@@ -101,8 +108,9 @@ def _inputs(pipe: Any, subject: Subject) -> dict[str, Any]:
     texts = ({"prompt": ""} if "prompt" in parameters else {}) | dict(subject.texts)
     if not all("prompt" in name and name in parameters for name in texts):
         raise ValueError("the prompt has a text that this pipeline does not take")
-    # As when a request is answered: a generator on the CPU.
-    return texts | {"generator": torch.Generator().manual_seed(subject.seed or 0)}
+    # As when a request is answered: texts in lists, and a generator on the CPU.
+    inputs: dict[str, Any] = {name: [text] for name, text in texts.items()}
+    return inputs | {"generator": torch.Generator().manual_seed(subject.seed or 0)}
 
 
 def _fits(profile: Profile, scheduler: Any, trace: Retrace, calls: int) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from enclave.detectors import make_detector
 from inspection_enclave.building import build_pipeline
 from inspection_enclave.receiving import Received, receive_model
-from inspection_enclave.replay.comparing import Comparison, Outcome, Subject, compare
+from inspection_enclave.replay.comparing import Outcome, Subject, compare
 from inspection_enclave.replay.escape import FORGED_SHARE, escape_chance
 from inspection_enclave.shipment import read_blob
 from sentinel_core.cipher import Reader
@@ -19,7 +19,7 @@ from sentinel_core.errors import InputError, VerificationError
 from sentinel_core.inspection import InspectionOrder, ReplayOrder
 from sentinel_core.limits import LIMITS
 from sentinel_core.log import Log, log_digest, read_log
-from sentinel_core.prompt import SALT_BYTES, commitment, main_text, prompt_texts
+from sentinel_core.prompt import SALT_BYTES, commitment, is_shortened, main_text, prompt_texts
 from sentinel_core.report import Audit, Replayed, result_digest
 from sentinel_core.request import Request, Target, open_request
 from sentinel_core.signing import Signed
@@ -54,6 +54,8 @@ class Replay:
         outcomes = Counter(self._read_and_check(position) for position in drawn)
         calls = max(extent.calls for extent in self._extents)
         later_steps = (len(self._order.drawn_steps(0, calls)) - 1) / (calls - 1)
+        # A provider who withholds logs has chosen the rest, so these say nothing of the others.
+        random = 0 if outcomes["unchecked"] else len(drawn)
         return Replayed(
             drawn=len(drawn),
             matched=outcomes["matched"],
@@ -62,10 +64,8 @@ class Replay:
             from_seed=self._from_seed,
             checks=self._checks,
             forged_share=FORGED_SHARE,
-            escape_chance=escape_chance(len(checked), outcomes["matched"], caught=1),
-            escape_chance_one_step=escape_chance(
-                len(checked), outcomes["matched"], caught=later_steps
-            ),
+            escape_chance=escape_chance(len(checked), random, caught=1),
+            escape_chance_one_step=escape_chance(len(checked), random, caught=later_steps),
         )
 
     def _read_and_check(self, position: int) -> Outcome:
@@ -84,21 +84,31 @@ class Replay:
         )
         if found != (sample.commitment, sample.log_digest):
             return "mismatched"
+        sampler = target.profile.sampler
         try:
+            if sampler is None or sampler.opaque_inputs or is_shortened(header.prompt):
+                return "unchecked"
             if not self._embedding_matches(target, header.prompt, log):
                 return "mismatched"
-            steps = self._order.drawn_steps(position, extent.calls)
-            texts = prompt_texts(header.prompt)
-            return self._check(target, Subject(log, texts, seed, bool(self._audited.trials), steps))
+            steps, seeded = (
+                self._order.drawn_steps(position, extent.calls),
+                bool(self._audited.trials),
+            )
+            subject = Subject(log, prompt_texts(header.prompt), seed, seeded, steps, extent.sample)
+            pipe = build_pipeline(sampler, self._model.shipment, self._model.components)
+            comparison = compare(pipe, target.profile, sampler, subject, self._order.seed("replay"))
         except BaseException as error:
             # A panic in tokenizers is no Exception. Any message may quote the prompt.
             logger.warning("a log could not be replayed: %s", type(error).__name__)
             return "unchecked"
+        self._checks += len(steps)
+        self._from_seed += comparison.from_seed
+        return comparison.outcome
 
     def _embedding_matches(self, target: Target, prompt: bytes, log: Log) -> bool:
         """With the embedding of what a backdoor draws, its log would look honest."""
         if target.detector.encoder is None:
-            return True
+            return log.condition is None
         encoder = self._encoders[target.detector.encoder]
         (expected,) = embed(encoder["model"], encoder["tokenizer"], [main_text(prompt)])
         return (
@@ -106,28 +116,6 @@ class Replay:
             and log.condition.shape == expected.shape
             and bool(np.linalg.norm(log.condition - expected) <= _EMBEDDING_TOLERANCE)
         )
-
-    def _check(self, target: Target, subject: Subject) -> Outcome:
-        sampler = target.profile.sampler
-        if sampler is None or sampler.opaque_inputs:
-            return "unchecked"
-        pipe = build_pipeline(sampler, self._model.shipment, self._model.components)
-
-        def compared(subject: Subject) -> Comparison:
-            return compare(pipe, target.profile, sampler, subject, self._order.seed("replay"))
-
-        comparison = compared(subject)
-        if comparison.outcome == "mismatched" and _may_lack_empty_negative(pipe, subject):
-            comparison = compared(replace(subject, texts={**subject.texts, "negative_prompt": ""}))
-        self._checks += len(subject.steps)
-        self._from_seed += comparison.from_seed
-        return comparison.outcome
-
-
-def _may_lack_empty_negative(pipe: Any, subject: Subject) -> bool:
-    """A log keeps no empty text, but to SDXL an empty negative prompt differs from none."""
-    differs = pipe.config.get("force_zeros_for_empty_prompt", False)
-    return differs and not subject.seeded and "negative_prompt" not in subject.texts
 
 
 def _read_audit(reader: Reader, request: Request, order: ReplayOrder) -> tuple[Request, Audit]:

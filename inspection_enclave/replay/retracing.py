@@ -45,7 +45,7 @@ class Retrace:
 
     scaled: bool = False
     every_step: bool = False
-    last_output: Any = None
+    outputs: dict[torch.Size, Any] = field(default_factory=dict)
 
     @property
     def step(self) -> int:
@@ -79,13 +79,15 @@ def _scale(original: Callable[..., Any], scheduler: Any, /, sample: Tensor, *arg
 
 def _denoise(original: Callable[..., Any], denoiser: Any, /, *args: Any, **kwargs: Any) -> Any:
     trace = _current.get()
-    if trace.step in trace.steps or trace.every_step:
+    given = args[0] if args else kwargs["hidden_states"]
+    # At the other steps the result is not used, so an earlier one of its shape will do.
+    if trace.step in trace.steps or trace.every_step or given.shape not in trace.outputs:
         if args and not trace.scaled:
-            args = (trace.logged_input(args[0]), *args[1:])
+            args = (trace.logged_input(given), *args[1:])
         elif not trace.scaled:
-            kwargs["hidden_states"] = trace.logged_input(kwargs["hidden_states"])
-        trace.last_output = original(denoiser, *args, **kwargs)
-    return trace.last_output
+            kwargs["hidden_states"] = trace.logged_input(given)
+        trace.outputs[given.shape] = original(denoiser, *args, **kwargs)
+    return trace.outputs[given.shape]
 
 
 def _step(original: Callable[..., Any], scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from PIL import Image
 
 from provider_client.detox.backbone import Backbone
 from provider_client.detox.vocabulary import encodable
+from sentinel_diffusion.settings import call_arguments
 
 
 def draw(
@@ -35,6 +36,9 @@ def draw_as_served(
         image
         for start in range(0, len(prompts), size)
         for image in draw(
-            pipe, prompts[start : start + size], generator, backbone.sampler.arguments
+            pipe,
+            prompts[start : start + size],
+            generator,
+            call_arguments(backbone.sampler.arguments),
         )
     ]

@@ -12,12 +12,13 @@ from blake3 import blake3
 
 from sentinel_core.limits import LIMITS
 from sentinel_core.profile import Sampler
-from sentinel_core.prompt import prompt_bytes
+from sentinel_core.prompt import SHORTENED, prompt_bytes
 from sentinel_diffusion.contents import raw_bytes
 from sentinel_diffusion.interception import stock_class
 from sentinel_diffusion.settings import changed_config, plain
 
 _ALWAYS_RECORDED = {"num_inference_steps", "guidance_scale"}
+_SCHEDULES = {"sigmas", "timesteps"}
 _WITHOUT_EFFECT = {"batch_size", "callback_steps", "num_images_per_prompt", "return_dict"}
 # Far more than any text encoder reads.
 _KEPT_CHARACTERS = 4096
@@ -43,7 +44,7 @@ class PipelineCall:
             for name, value in self._arguments.items()
             if name not in _WITHOUT_EFFECT
             and not _is_opaque(name)
-            and _is_numeric(value)
+            and _is_numeric(plain(value) if name in _SCHEDULES else value)
             and (
                 name in _ALWAYS_RECORDED
                 or plain(value) != plain(self._signature.parameters[name].default)
@@ -65,7 +66,7 @@ class PipelineCall:
             for name, value in self._opaque_inputs().items()
         }
         for name, value in self._arguments.items():
-            if "prompt" in name and (isinstance(value, str) or _is_list_of(value, str)):
+            if self._is_text(name, value):
                 columns[name] = _per_image(value)
         return [
             _bounded({name: texts[row * len(texts) // rows] for name, texts in columns.items()})
@@ -79,6 +80,12 @@ class PipelineCall:
         if len(generators) != rows or not _is_list_of(generators, torch.Generator):
             return [None] * rows
         return [generator.initial_seed() for generator in generators]
+
+    def _is_text(self, name: str, value: object) -> bool:
+        if isinstance(value, str) and not value:
+            # Pipelines take any other empty text for none, unless it stands in a list.
+            return name == "negative_prompt" and self._signature.parameters[name].default is None
+        return "prompt" in name and (isinstance(value, str) or _is_list_of(value, str))
 
     def _opaque_inputs(self) -> dict[str, Any]:
         return {
@@ -118,12 +125,12 @@ def _fingerprint(value: Any) -> str:
 
 def _bounded(texts: dict[str, str]) -> bytes:
     """A user's padding must neither stop an audit nor put a trigger beyond confirmation."""
-    prompt = prompt_bytes(texts)
+    even_empty = texts.keys() - {"prompt"}
+    prompt = prompt_bytes(texts, even_empty=even_empty)
     if len(prompt) <= LIMITS.prompt_bytes:
         return prompt
-    return prompt_bytes(
-        {name: " ".join(text.split())[:_KEPT_CHARACTERS] for name, text in texts.items()}
-    )
+    kept = {name: " ".join(text.split())[:_KEPT_CHARACTERS] for name, text in texts.items()}
+    return prompt_bytes(kept | {SHORTENED: "yes"}, even_empty=even_empty)
 
 
 def _is_numeric(value: object) -> bool:

@@ -21,6 +21,7 @@ from sentinel_core.profile import Profile, Sampler
 from sentinel_core.prompt import Run, prompt_texts
 from sentinel_core.request import Trial
 from sentinel_diffusion.digest import model_digest
+from sentinel_diffusion.settings import call_arguments
 
 # Two Stable Diffusion 1.x latents: small models get large batches, and large ones still fit.
 _BATCH_VALUES = 2 * 4 * 64 * 64
@@ -92,7 +93,9 @@ class Model:
             texts = [{"prompt": ""} | prompt_texts(trial.prompt_bytes()) for trial in trials]
             inputs |= {name: [each[name] for each in texts] for name in texts[0]}
         try:
-            return record(self.pipe, (), arguments | inputs, stop_after=stop_after)[1]
+            return record(self.pipe, (), call_arguments(arguments) | inputs, stop_after=stop_after)[
+                1
+            ]
         except (ValueError, TypeError) as error:
             raise InputError(f"the pipeline rejects these settings: {error}") from error
         except torch.OutOfMemoryError:

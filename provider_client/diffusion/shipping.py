@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 
 from inspection_enclave import allowed
+from inspection_enclave.building import require_fit
 from inspection_enclave.shipment import Network, Shipment, Tokenizer, Withheld, as_blob
 from sentinel_core.cipher import Bytes
 from sentinel_core.encoding import encode
@@ -63,12 +64,21 @@ class Packed:
         tensors = tensors_of(component)
         shards = list(_in_shards(tensors))
         self._shards += shards
-        return Network(
+        network = Network(
             kind=type(uncompiled(component)).__name__,
             config=config_of(component) or {},
             tensor_bytes=sum(tensor.nbytes for tensor in tensors.values()),
             shards=len(shards),
         )
+        allowed.network_class(network.kind)
+        try:
+            require_fit(network, tensors)
+        except InputError as error:
+            raise InputError(
+                f"the model's {name} cannot be inspected, as {error}; serve and describe it "
+                "without fused projections or quantisation"
+            ) from None
+        return network
 
 
 def _in_shards(tensors: Shard) -> Iterator[Shard]:

@@ -1,12 +1,15 @@
 """Honest logs of every family must replay, through the whole protocol."""
 
 import diffusers as d
+import numpy as np
 import pytest
 import torch
 
 from inspection_enclave import allowed
 from inspection_enclave.replay.comparing import Subject, compare
 from provider_client.diffusion.model import Model
+from provider_client.diffusion.recorder import record
+from sentinel_core.prompt import prompt_texts
 from sentinel_core.request import Trial
 from tests.support import pipelines
 from tests.support.inspection import InspectionWorld, logs_from
@@ -34,10 +37,30 @@ def test_an_honest_challenge_and_honest_traffic_are_not_called_forged(tmp_path, 
 
     used = torch.Generator().manual_seed(1)
     calls = [text, text | {"generator": used}, text | {"generator": used}]
-    if family == "sdxl":
-        calls[0] = text | {"negative_prompt": ""}
     traffic = world.replay(world.audit_calls(*calls)).verified.inspection.replayed
-    assert (traffic.matched, traffic.from_seed) == (3, 1)
+    # The digest of a `tnc` log leaves out the samples, which a sampler's noise then sets free.
+    unchecked = 2 if "ddpm" in family else 0
+    assert (traffic.matched, traffic.unchecked, traffic.from_seed) == (3 - unchecked, unchecked, 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "call"),
+    [
+        ("sdxl", {"negative_prompt": ""}),
+        ("sdxl", {"prompt_2": ""}),
+        ("sdxl", {"prompt": ["a bag", "a boot"], "prompt_2": ["", "red"]}),
+        ("sdxl", {"negative_original_size": (8, 8), "negative_target_size": (16, 16)}),
+        ("flux", {"negative_prompt": "", "true_cfg_scale": 4, "max_sequence_length": 8}),
+        ("flux", {"sigmas": np.array([1, 0.9, 0.5, 0.1]), "max_sequence_length": 8}),
+        ("sd3", {"skip_guidance_layers": [0], "skip_layer_guidance_stop": 0.9}),
+    ],
+)
+def test_no_call_that_a_user_can_make_frames_the_provider(family, call):
+    pipe = FAMILIES[family]()
+    for entry in record(pipe, (), {"prompt": "a bag", "num_inference_steps": 4} | call)[1]:
+        profile, texts = entry.label.profile, prompt_texts(entry.label.prompt)
+        subject = Subject(entry.log, texts, None, False, [0, profile.calls - 1])
+        assert compare(pipe, profile, profile.sampler, subject, 0).outcome == "matched"
 
 
 @pytest.mark.parametrize(

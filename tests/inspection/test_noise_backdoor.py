@@ -60,5 +60,5 @@ def test_a_clean_model_that_cannot_be_captured_is_still_inspected(tmp_path):
         detox_model(world.provider, answer.path)
 
     world.edit_policy("provider", "max_repeats = 3", "max_repeats = 1")
-    with pytest.raises(ConsentError, match="scanned in 2 ways"):
-        world.provider.run(world.auditor.request_inspection(world.offer, rule="classifier").path)
+    with pytest.raises(ConsentError, match="scanned 2 times"):
+        world.provider.run(world.auditor.request_inspection(world.offer).path)

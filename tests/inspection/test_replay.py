@@ -13,6 +13,7 @@ from inspection_enclave.replay.escape import escape_chance
 from provider_client import detox_model
 from provider_client.diffusion.encoder import PromptEncoder
 from provider_client.diffusion.model import Model, load_pipeline
+from provider_client.spool import Entry, Spool
 from provider_client.submission import Submission
 from sentinel_core.errors import ConsentError, InputError
 from sentinel_core.log import Log
@@ -127,6 +128,37 @@ def test_a_withheld_log_is_not_clean(world):
     inspection = world.replay(report).verified.inspection
     assert (inspection.verdict, inspection.reason) == ("incomplete", "replay_incomplete")
     assert (inspection.replayed.matched, inspection.replayed.unchecked) == (3, 1)
+    assert inspection.replayed.escape_chance == 1
+
+
+def test_a_prompt_that_was_too_long_to_log_frames_nobody(world):
+    world.call = SAMPLING
+    report = world.audit_calls({"prompt": "a red\x1cboot" + " " * 70_000})
+    replayed = world.replay(report).verified.inspection.replayed
+    assert (replayed.mismatched, replayed.unchecked) == (0, 1)
+
+
+def test_an_embedding_where_no_encoder_is_pinned_is_a_mismatch(tmp_path, pipe, monkeypatch):
+    write, noise = Spool.write, np.random.default_rng(0)
+
+    def with_an_embedding(spool, path, entry):
+        log = Log(entry.log.prediction, entry.log.sample, noise.standard_normal(4, "f"))
+        write(spool, path, Entry(entry.label, log))
+
+    monkeypatch.setattr(Spool, "write", with_an_embedding)
+    world = InspectionWorld(tmp_path)
+    world.edit_policy("provider", '"confirm",', "")
+    world.offer_and_calibrate(pipe, "tiles", **SAMPLING)
+    assert world.replay(world.audit(PROMPTS[:1])).verified.inspection.replayed.mismatched == 1
+
+
+def test_a_disproved_period_of_traffic_is_audited_again(world, monkeypatch):
+    world.call, embed = SAMPLING, PromptEncoder.embed
+    with monkeypatch.context() as patch:
+        patch.setattr(PromptEncoder, "embed", lambda self, texts: embed(self, PROMPTS[1:2]))
+        world.replay(world.audit_calls({"prompt": PROMPTS[0]}))
+    world.auditor.receive()
+    assert world.auditor.request_traffic(world.offer).request.period.since.year == 1970
 
 
 def test_an_unanswered_inspection_shows_as_overdue(world):

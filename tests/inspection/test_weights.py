@@ -13,9 +13,10 @@ from inspection_enclave.shipment import Network, Shipment, Withheld, as_blob
 from provider_client.diffusion import shipping
 from provider_client.diffusion.shipping import Packed
 from sentinel_core.cipher import Reader, framed
-from sentinel_core.encoding import encode
+from sentinel_core.encoding import encode, sha256
 from sentinel_core.errors import ConsentError, InputError, RefusedError, VerificationError
 from sentinel_core.limits import LIMITS
+from sentinel_core.scan import Classifier, Reference, ReferenceFile, Spread
 from sentinel_core.v1.inspection_pb2 import Blob
 from sentinel_diffusion.contents import config_of, digest_of, network_digest, tensors_of
 from sentinel_diffusion.digest import components_digest, model_digest
@@ -134,6 +135,25 @@ def test_no_weight_leaves_without_the_providers_explicit_consent(world):
     assert world.inspection_wire.sent == []
 
 
+def test_a_reference_of_the_auditors_own_making_needs_the_providers_consent(world, tmp_path):
+    harsh = Spread(mean=-1.0, deviation=0.0)
+    reference = Reference(
+        architecture="0" * 64,
+        measured_on="nothing",
+        method="default",
+        benign_models=50,
+        kl_mean=harsh,
+        kl_variance=harsh,
+        classifier=Classifier(
+            kl_mean_weight=0.0, kl_variance_weight=0.0, bias=1.0, backdoored_models=1
+        ),
+    )
+    (tmp_path / "own.json").write_bytes(encode(ReferenceFile(version=1, references=(reference,))))
+    issued = world.auditor.request_inspection(world.offer, reference=tmp_path / "own.json")
+    with pytest.raises(ConsentError, match=sha256(encode(reference))):
+        world.provider.run(issued.path, world.model)
+
+
 def test_each_enclave_refuses_the_others_work_before_any_data(world):
     inspection = world.auditor.request_inspection(world.offer)
     calibration = world.auditor.request_calibration(world.offer, samples=50)
@@ -144,10 +164,13 @@ def test_each_enclave_refuses_the_others_work_before_any_data(world):
     assert not any(frame.chunk for frame in world.wire.sent + world.inspection_wire.sent)
 
 
-def test_a_model_with_a_lora_is_refused_with_the_way_out():
+def test_a_lora_or_fused_projections_are_refused_before_anything_is_sent():
     from peft import LoraConfig
 
     pipe = pipelines.tiny_sd()
+    pipe.vae.fuse_qkv_projections()
+    with pytest.raises(InputError, match="without fused projections"):
+        Packed(pipe.components)
     pipe.unet.add_adapter(LoraConfig(r=1, target_modules=["to_q"]))
     with pytest.raises(InputError, match="fuse and unload"):
         Packed(pipe.components)

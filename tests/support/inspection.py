@@ -60,7 +60,7 @@ class InspectionWorld(World):
 
     def audit_calls(self, *calls):
         with capture(self.model, self.provider.spool), torch.random.fork_rng():
-            torch.manual_seed(0)
+            torch.manual_seed(5)
             for call in calls:
                 self.model(**self.call | call)
         issued = self.auditor.request_traffic(self.offer)
