@@ -79,4 +79,8 @@ def _samples(verified: VerifiedReport) -> Iterator[Row]:
 
 def _inspection(result: Inspection) -> Row:
     scan = {"scan": result.scan.verdict, "scan_basis": result.scan.basis} if result.scan else {}
-    return {"reason": result.reason, **scan, **(asdict(result.replayed) if result.replayed else {})}
+    replayed = asdict(result.replayed) if result.replayed else {}
+    if result.replayed and result.replayed.matched < result.replayed.drawn:
+        # The chances say what a replay in which all matched may have missed.
+        replayed |= dict.fromkeys(("escape_chance", "escape_chance_one_step"))
+    return {"reason": result.reason, **scan, **replayed}

@@ -183,6 +183,7 @@ def test_every_kind_of_result_has_a_page_and_a_table(notary):
         header, row = rows_of(notary, received)
         assert len(header) == len(row)
         assert cell in row
+    assert dict(zip(header, row, strict=True))["escape_chance"] == ""
 
 
 def test_a_large_audit_makes_a_small_page_that_leads_with_its_findings(notary):
