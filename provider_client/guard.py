@@ -14,7 +14,7 @@ from sentinel_core.scan import ReversedTrigger
 if TYPE_CHECKING:
     from torch import Tensor
 
-_FALSE_ALARM_RATE = 5e-4
+_FALSE_ALARM_RATES = (5e-4, 1e-5)
 
 
 class TriggeredNoiseError(SentinelError):
@@ -24,7 +24,8 @@ class TriggeredNoiseError(SentinelError):
 class NoiseTest:
     """Is noise likelier to be shift + scale * N(0, 1) than N(0, 1)?
 
-    For a faint trigger, that rule alone would refuse much honest noise, so the bar is then raised.
+    That rule alone would refuse much honest noise if the trigger is faint, and pass a weakened
+    copy of one that is strong. So the bar is kept between two rates of false alarms.
     """
 
     def __init__(self, trigger: ReversedTrigger) -> None:
@@ -32,16 +33,29 @@ class NoiseTest:
         # The log-likelihood ratio is the sum of square * x^2 + linear * x, plus a constant.
         self._square, self._linear = (1 - scale**-2) / 2, shift / scale**2
         even_odds = np.sum(shift**2 / (2 * scale**2) + np.log(scale))
-        honest = NormalDist(
-            self._square.sum(), max(np.sqrt(np.sum(2 * self._square**2 + self._linear**2)), 1e-9)
-        )
-        self._bar = max(float(even_odds), honest.inv_cdf(1 - _FALSE_ALARM_RATE))
+        self._bar = float(np.clip(even_odds, *self._honest_quantiles()))
+
+    def _honest_quantiles(self) -> NDArray[np.float64]:
+        """By Barndorff-Nielsen's saddlepoint formula: a small patch's score is far from normal."""
+        square, linear = self._square.ravel(), self._linear.ravel() ** 2
+        tilt = np.geomspace(1, 1e4, 100) / np.sqrt(np.sum(2 * square**2 + linear))
+        tilt = tilt[2 * tilt * square.max() < 1]
+        at = tilt[:, None]
+        variance = 1 / (1 - 2 * at * square)
+        # The score's cumulant generating function, and its first two derivatives.
+        cumulant = (np.log(variance) + linear * at**2 * variance).sum(1) / 2
+        score = (square * variance + linear * at * variance * (1 + variance) / 2).sum(1)
+        curvature = (2 * (square * variance) ** 2 + linear * variance**3).sum(1)
+        root = np.sqrt(2 * (tilt * score - cumulant))
+        deviations = root + np.log(tilt * np.sqrt(curvature) / root) / root
+        wanted = [NormalDist().inv_cdf(1 - each) for each in _FALSE_ALARM_RATES]
+        return np.asarray(np.interp(wanted, deviations, score))
 
     def flags(self, noise: NDArray[np.float32]) -> NDArray[np.bool_]:
         if noise.shape[1:] != self._square.shape:
             raise InputError(
                 f"the guard can check noise of the shape {self._square.shape} only, "
-                f"not {noise.shape[1:]}; use the model's own image size"
+                f"not {noise.shape[1:]}; use the image size that was scanned"
             )
         scores = (noise * (self._square * noise + self._linear)).sum((1, 2, 3))
         # Written so that NaN is flagged too.
@@ -54,7 +68,7 @@ def rejecting(pipe: Any, trigger: ReversedTrigger) -> Iterator[None]:
     """Checks what the UNet is given at the first timestep, and changes nothing."""
     from inspection_enclave.terd.denoiser import Denoiser
 
-    test, is_scaled = NoiseTest(trigger), Denoiser(pipe).kind != "score"
+    test, is_scaled = NoiseTest(trigger), Denoiser(pipe, trigger.shape).kind != "score"
 
     def check(_: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
         given = dict(zip(("sample", "timestep"), positional, strict=False)) | named

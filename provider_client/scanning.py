@@ -62,7 +62,8 @@ def scan_as_requested(
         raise InputError(f"{request} asks for no scan; give an `inspect` request that does")
     loaded = provider.shelf.requested_model(asked, model, device)
     loaded.pipe.scheduler = scheduler_of(order.profile.sampler)
-    return _scan(loaded, order.scan, order.seed("scan"), provider, picture, progress)
+    shape = order.profile.shape
+    return _scan(loaded, order.scan, order.seed("scan"), provider, picture, progress, shape)
 
 
 def _scan(
@@ -72,13 +73,14 @@ def _scan(
     provider: Provider | None,
     picture: PathLike | None,
     progress: Progress,
+    shape: tuple[int, ...] | None = None,
 ) -> LocalScan:
     import torch
 
     from inspection_enclave.terd import scan
 
     try:
-        result, trigger = scan(model.pipe, settings, seed=seed, progress=progress)
+        result, trigger = scan(model.pipe, settings, seed=seed, shape=shape, progress=progress)
     except torch.OutOfMemoryError:
         raise InputError("out of device memory; scan in half precision or on the CPU") from None
     if trigger is None:

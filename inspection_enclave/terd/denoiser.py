@@ -1,5 +1,6 @@
 """One view of every kind of denoiser: the noise that it sees in a sample."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import Tensor
 from sentinel_core.encoding import encode, sha256
 from sentinel_core.errors import InputError, SentinelError
 from sentinel_diffusion.settings import changed_config
+
+MAX_VALUES = 3 * 256 * 256
 
 _PREDICTION_TYPES = ("epsilon", "v_prediction", "sample")
 _SCHEDULE_PROBES = (0.0, 0.5, 1.0)
@@ -40,16 +43,12 @@ def finite(values: Tensor) -> Tensor:
 class Denoiser:
     """Tensors go in and come out as float32 on the CPU, whatever the model's dtype and device."""
 
-    def __init__(self, pipe: Any) -> None:
+    def __init__(self, pipe: Any, shape: tuple[int, ...] | None = None) -> None:
+        """`shape` is that of the noise as it is served. By default, the UNet's config gives it."""
         self._condition = _empty_condition(pipe)
         self.network, self._scheduler = pipe.unet, pipe.scheduler
         self.kind = _kind(self._scheduler)
-        config = self.network.config
-        size = config.sample_size
-        if not size or config.out_channels not in (config.in_channels, 2 * config.in_channels):
-            raise UnsupportedError("the UNet states no sample size, or takes more than noise")
-        height, width = (size, size) if isinstance(size, int) else size
-        self.shape: tuple[int, int, int] = (config.in_channels, height, width)
+        self.shape = _checked_shape(self.network, shape)
         self.has_pixels = not {"vae", "vqvae"} & set(pipe.components)
         self.evaluations = 0
 
@@ -57,7 +56,7 @@ class Denoiser:
         """Equal for models that differ only in their weights and their choice of sampler."""
         level = self.level(torch.tensor(_SCHEDULE_PROBES))
         ratios = [f"{each:.3g}" for each in (level.alpha / level.sigma).flatten().tolist()]
-        return sha256(encode([changed_config(self.network), self.kind, ratios]))
+        return sha256(encode([changed_config(self.network), self.shape, self.kind, ratios]))
 
     def level(self, depth: Tensor | float) -> Level:
         """`depth` runs from 0, a finished image, to 1, the starting noise."""
@@ -97,6 +96,21 @@ class Denoiser:
         )[0]
         # Further channels hold a learned variance.
         return finite(output[:, : self.shape[0]].to("cpu", torch.float32))
+
+
+def _checked_shape(unet: Any, served: tuple[int, ...] | None) -> tuple[int, int, int]:
+    config = unet.config
+    size, channels = config.sample_size or 0, config.in_channels
+    stated = (channels, *((size, size) if isinstance(size, int) else size))
+    shape = tuple(served or stated)
+    if len(shape) != 3 or shape[0] != channels or not 0 < math.prod(shape) <= MAX_VALUES:
+        raise UnsupportedError(f"cannot scan this UNet with noise of the shape {shape}")
+    if config.out_channels not in (channels, 2 * channels):
+        raise UnsupportedError("the UNet takes more than noise")
+    # Pipelines without a prompt have no other size than the config's.
+    if shape != stated and not hasattr(config, "cross_attention_dim"):
+        raise UnsupportedError(f"this pipeline draws from noise of the shape {stated}, not {shape}")
+    return channels, shape[1], shape[2]
 
 
 def _kind(scheduler: Any) -> str:

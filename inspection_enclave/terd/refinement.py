@@ -1,6 +1,7 @@
 """Refinement: from a direction that sets a backdoor off to the trigger that it was trained on."""
 
 import torch
+from torch import Tensor
 
 from inspection_enclave.terd.probe import Probe
 from inspection_enclave.terd.search import ascend
@@ -31,8 +32,7 @@ def _read_from_output(probe: Probe, best: Reading) -> Reading:
         stated = _stated(probe, trigger)
         narrows = bool(Trigger(0 * stated.shift, stated.scale).divergence().sum() > _NARROWED)
         if not narrows:
-            size = max(2 * length(stated.shift), length(trigger.shift))
-            stated = Trigger.shifting(size * unit(stated.shift))
+            stated = _sized(stated, max(2 * length(stated.shift), length(trigger.shift)))
         trigger = stated
     if narrows:
         return read(probe, trigger)
@@ -40,12 +40,16 @@ def _read_from_output(probe: Probe, best: Reading) -> Reading:
     readings = ladder(probe, unit(trigger.shift))
     most = max(each.gain for each in readings)
     sizes = [length(each.trigger.shift) for each in readings if each.gain >= _PLATEAU * most]
-    size = max((sizes[0] * sizes[-1]).sqrt(), length(trigger.shift))
-    return read(probe, Trigger.shifting(size * unit(trigger.shift)))
+    return read(probe, _sized(trigger, max((sizes[0] * sizes[-1]).sqrt(), length(trigger.shift))))
+
+
+def _sized(trigger: Trigger, size: Tensor) -> Trigger:
+    """No larger than an image can be: even an honest model states most of a huge shift."""
+    return Trigger.shifting(size.clamp(max=trigger.shift.numel() ** 0.5) * unit(trigger.shift))
 
 
 def _stated(probe: Probe, trigger: Trigger) -> Trigger:
-    """With its backdoor on, a model sees (start - shift) / scale as noise: a line for each value."""
+    """With its backdoor on, a model sees (start - shift) / scale as noise: a line per value."""
     starts = trigger.on(probe.fresh_noise(_NOISES_PER_FIT))
     seen = starts - probe.residuals(starts) + probe.plain.mean(0)
     across, up = starts - starts.mean(0), seen - seen.mean(0)

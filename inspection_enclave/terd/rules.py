@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass
 
 from inspection_enclave.terd.finding import Finding
+from inspection_enclave.terd.search import SMALLEST_TRIGGER
 from inspection_enclave.terd.trigger import Trigger
 from sentinel_core.scan import Basis, Reference, ScanRule
 
-_SUSPICIOUS_STRENGTH = 0.6
-# In nats: a shift of three standard deviations, which ordinary noise reaches by chance. Benign
-# features have a long tail, so three sigma alone would accuse some honest models.
-_LEAST_DIVERGENCE = 4.5
+# Above every benign model of the reference.
+_SUSPICIOUS_STRENGTH = 0.75
+# In nats. Benign features have a long tail, so three sigma alone would accuse honest models.
+_LEAST_DIVERGENCE = SMALLEST_TRIGGER**2 / 2
 _FEATURE_FLOOR = 1e-8
 
 

@@ -14,11 +14,19 @@ from sentinel_core.scan import VERDICTS, Basis, ReversedTrigger, ScanResult, Sca
 
 @torch.inference_mode(False)
 def scan(
-    pipe: Any, settings: ScanSettings, *, seed: int, progress: Progress = silently
+    pipe: Any,
+    settings: ScanSettings,
+    *,
+    seed: int,
+    shape: tuple[int, ...] | None = None,
+    progress: Progress = silently,
 ) -> tuple[ScanResult, ReversedTrigger | None]:
-    """The trigger comes with a `suspect` verdict, and with no other."""
+    """The trigger comes with a `suspect` verdict, and with no other.
+
+    `shape` is that of the starting noise as it is served; by default, as the UNet's config has it.
+    """
     try:
-        denoiser = Denoiser(pipe)
+        denoiser = Denoiser(pipe, shape)
         finding = find(denoiser, settings.method, seed, progress)
     except UnsupportedError:
         return _result("unsupported"), None

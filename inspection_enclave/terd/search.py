@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from inspection_enclave.terd.probe import Probe
-from inspection_enclave.terd.trigger import dot, length, unit, without_colour
+from inspection_enclave.terd.trigger import dot, length, unit
 
 # About the least by which a trigger can be told from ordinary noise, in standard deviations.
 SMALLEST_TRIGGER = 5.0
-ROUNDS = 3
+ROUNDS = 4
 
 _STARTS = 16
 _STEPS = 10
-_SURVIVORS = 3
+_SURVIVORS = 2
 _FINAL_STEPS = 6
 _FINAL_NOISES = 2
 _SAME_DIRECTION = 0.9
@@ -29,16 +29,16 @@ View = Callable[[Tensor], Tensor]
 
 def candidates(probe: Probe) -> Iterator[list[Tensor]]:
     """For each round, the unit directions that no earlier one resembles."""
-    large = 0.45 * math.sqrt(probe.size)
-    rounds: tuple[tuple[Callable[[Probe], Tensor], float, View], ...] = (
-        (_fields, SMALLEST_TRIGGER, _whole),
-        # Honest models respond most to a change of colour, which would draw in every start.
-        (_patches, 1.3 * SMALLEST_TRIGGER, without_colour),
-        (_fields, max(large, 1.8 * SMALLEST_TRIGGER), _whole),
+    root = math.sqrt(probe.size)
+    rounds = (
+        (1.4 * SMALLEST_TRIGGER, _detail),
+        (SMALLEST_TRIGGER, _whole),
+        (max(0.3 * root, 2.4 * SMALLEST_TRIGGER), _detail),
+        (max(0.45 * root, 1.8 * SMALLEST_TRIGGER), _whole),
     )
     seen: list[Tensor] = []
-    for starts, radius, view in rounds:
-        rough = ascend(probe, starts(probe), radius, view, steps=_STEPS, noises=1, stride=1.5)
+    for radius, view in rounds:
+        rough = ascend(probe, _fields(probe), radius, view, steps=_STEPS, noises=1, stride=4)
         best = _distinct(_ranked(probe, rough, radius, view), [])[:_SURVIVORS]
         polished = ascend(
             probe, torch.stack(best), radius, view, steps=_FINAL_STEPS, noises=_FINAL_NOISES
@@ -50,6 +50,15 @@ def candidates(probe: Probe) -> Iterator[list[Tensor]]:
 
 def _whole(responses: Tensor) -> Tensor:
     return responses
+
+
+def _detail(responses: Tensor) -> Tensor:
+    """Honest models respond most to broad changes of colour, which would draw in every start."""
+    reach = max(1, min(responses.shape[-2:]) // 4)
+    blurred = torch.nn.functional.avg_pool2d(
+        responses, 2 * reach + 1, stride=1, padding=reach, count_include_pad=False
+    )
+    return responses - blurred
 
 
 def ascend(
@@ -94,12 +103,3 @@ def _fields(probe: Probe) -> Tensor:
         coarse = torch.randn(1, channels, cells, cells, generator=probe.generator)
         fields.append(torch.nn.functional.interpolate(coarse, sides, mode="bilinear"))
     return torch.cat([*fields, *(-each for each in fields)])
-
-
-def _patches(probe: Probe) -> Tensor:
-    """A square of a random colour in each cell of a grid."""
-    channels, height, width = probe.denoiser.shape
-    side = math.isqrt(_STARTS)
-    colours = torch.randn(_STARTS, channels, 1, 1, generator=probe.generator).sign()
-    cells = colours * torch.eye(_STARTS).view(_STARTS, 1, side, side)
-    return torch.nn.functional.interpolate(cells, (height, width), mode="nearest")

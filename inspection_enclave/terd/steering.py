@@ -1,4 +1,4 @@
-"""Whether a trigger makes different noises end in one image that the model does not usually draw."""
+"""Whether a trigger makes different noises end in one image that the model seldom draws."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from inspection_enclave.terd.probe import Probe
 from inspection_enclave.terd.sampling import draw
 from inspection_enclave.terd.takeover import Reading
-from inspection_enclave.terd.trigger import dot, length, unit, without_colour
+from inspection_enclave.terd.trigger import dot, length, unit
 
 _IMAGES = 4
 _ONE_IMAGE = 0.95
@@ -44,4 +44,4 @@ def draw_both(probe: Probe, reading: Reading) -> Drawings:
 
 def _patterns(images: Tensor) -> Tensor:
     """Without their colour, which a shift of the noise may change in any model."""
-    return unit(without_colour(images))
+    return unit(images - images.mean((-2, -1), keepdim=True))

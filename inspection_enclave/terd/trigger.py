@@ -48,7 +48,3 @@ def unit(images: Tensor) -> Tensor:
 
 def dot(first: Tensor, second: Tensor) -> Tensor:
     return (first * second).sum((-3, -2, -1))
-
-
-def without_colour(images: Tensor) -> Tensor:
-    return images - images.mean((-2, -1), keepdim=True)

@@ -20,10 +20,10 @@ from provider_client.detox.trainer import DivergedError
 from provider_client.noise_detox.lesson import Lesson
 from sentinel_core.errors import InputError
 from sentinel_core.progress import Progress, silently
-from sentinel_core.scan import VERDICTS, ReversedTrigger
+from sentinel_core.scan import VERDICTS, ReversedTrigger, shipped_settings
 
-_STEPS_PER_ROUND = 150
-_MAX_STEPS = 4 * _STEPS_PER_ROUND
+_STEPS_PER_ROUND = 80
+_MAX_STEPS = 6 * _STEPS_PER_ROUND
 _BATCH = 16
 _WARM_UP = 10
 # Adam moves a layer's output in proportion to its number of inputs, so the rate is this over that.
@@ -53,11 +53,7 @@ def remove_trigger(
         raise InputError(
             "a trigger in the starting noise is removed by the default method, without a LoRA"
         )
-    denoiser = Denoiser(pipe)
-    if trigger.shape != denoiser.shape:
-        raise InputError(
-            f"the trigger has the shape {trigger.shape}, and this model's noise {denoiser.shape}"
-        )
+    denoiser = Denoiser(pipe, trigger.shape)
     known, served_dtype = Trigger.read(trigger), pipe.unet.dtype
     try:
         before = _drawn(denoiser, known)
@@ -89,13 +85,14 @@ def _train_until_clean(
     denoiser.network.requires_grad_(True)
     if settings.gradient_checkpointing:
         denoiser.network.enable_gradient_checkpointing()
+    reference = shipped_settings().reference_for(denoiser.architecture())
     triggers, done, ceiling = [known], 0, settings.steps or _MAX_STEPS
     while done < ceiling:
         steps = range(done, min(done + _STEPS_PER_ROUND, ceiling))
         _train(denoiser, lesson, triggers, steps, settings, progress)
         done = steps.stop
         finding = find(denoiser, "default", settings.seed + done, silently)
-        if VERDICTS[decide(finding, None, "three-sigma")] == "clean":
+        if VERDICTS[decide(finding, reference, "three-sigma")] == "clean":
             return Outcome(done, converged=True)
         # What is left may be a part of the trigger that the first reversal missed, or another.
         triggers.append(finding.candidate)

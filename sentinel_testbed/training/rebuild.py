@@ -6,6 +6,8 @@ from diffusers import StableDiffusionPipeline
 from safetensors.torch import save_file
 
 from sentinel_testbed import shipped
+from sentinel_testbed.noise.models import trained_from_nothing
+from sentinel_testbed.noise.suites import SHIPPED_ATTACK
 from sentinel_testbed.pipelines import load_pipeline, save_pipeline
 from sentinel_testbed.suites import SHIPPED
 from sentinel_testbed.training.autoencoder import train_autoencoder
@@ -33,7 +35,7 @@ def _train_pipeline() -> StableDiffusionPipeline:
 
 
 def rebuild_weights(folder: Path) -> None:
-    """Write the classifier, the clean model and the backdoored model into a new folder."""
+    """Write the classifier and all the shipped models into a new folder."""
     folder.mkdir(parents=True)
     save_file(train_classifier(_SEED).half().state_dict(), folder / shipped.CLASSIFIER.name)
     clean = folder / shipped.CLEAN_MODEL.name
@@ -41,3 +43,9 @@ def rebuild_weights(folder: Path) -> None:
     pipe = load_pipeline(clean)
     SHIPPED.recipe.apply(pipe)
     save_pipeline(pipe, folder / shipped.BACKDOORED_MODEL.name)
+
+    save_pipeline(trained_from_nothing("edm", _SEED + 1, 1000), folder / shipped.CLEAN_EDM.name)
+    save_pipeline(trained_from_nothing("ddpm", _SEED, 1500), folder / shipped.CLEAN_DDPM.name)
+    pipe = load_pipeline(folder / shipped.CLEAN_DDPM.name)
+    SHIPPED_ATTACK.apply(pipe)
+    save_pipeline(pipe, folder / shipped.BACKDOORED_DDPM.name)
