@@ -1,5 +1,6 @@
 """Each command in a process of its own, as people run it, beside the same call from Python."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -103,7 +104,9 @@ def every_command(folder: Path, shape: str, samples: int) -> dict[str, float]:
 def _sentinel(*arguments: object) -> _Run:
     began = time.perf_counter()
     command = [sys.executable, "-c", _SENTINEL, *map(str, arguments)]
-    ended = subprocess.run(command, capture_output=True, text=True, check=False)
+    # With compiled modules, as after an install.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     elapsed = time.perf_counter() - began
     # Synthetic logs may earn any verdict.
     if ended.returncode not in (0, 3, 4):

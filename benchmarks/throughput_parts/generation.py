@@ -41,7 +41,10 @@ def capture_overhead(folder: Path, rounds: int) -> dict[str, float]:
 
     rig = Rig(folder, profile_of(SHAPES["sd"]), "tiles")
     rig.connect("")
-    ratios = []
+    ratios, threads = [], torch.get_num_threads()
+    # One thread drives a device. Several that share few cores would add more noise than capture.
+    torch.set_num_threads(1)
+    draw()
     for _ in range(rounds):
         plain = seconds(serve)
         with capture(pipe, rig.provider.spool):
@@ -49,6 +52,7 @@ def capture_overhead(folder: Path, rounds: int) -> dict[str, float]:
             serve()
         # The clock runs until the last log is on disk, so the other thread's work counts too.
         ratios.append((time.perf_counter() - began) / plain)
+    torch.set_num_threads(threads)
     return {"capture_overhead": statistics.median(ratios) - 1}
 
 

@@ -17,9 +17,11 @@ from sentinel_core.limits import LIMITS
 from sentinel_core.log import Array, Log, numpy_dtype
 from sentinel_core.profile import calls_to_log, make_profile
 from sentinel_diffusion import schedule
-from sentinel_diffusion.contents import raw_bytes
 from sentinel_diffusion.digest import model_digest_later
 from sentinel_diffusion.interception import intercepted, stock_class
+
+# numpy has no bfloat16 of its own, so values cross over as integers.
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _Enough(Exception):
@@ -40,7 +42,8 @@ class Recording:
         self._wanted = LIMITS.calls
         self._failure: Exception | None = None
         # Per call: prediction, sample and timestep.
-        self._tensors: list[torch.Tensor] = []
+        self._tensors: list[Any] = []
+        # The scheduler's place in its lists after each call.
         self._indices: list[int | None] = []
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -60,7 +63,9 @@ class Recording:
             raise self._failure
         if not self._indices:
             raise InputError(f"{type(self._pipe).__name__} never called its scheduler")
-        return Recorded(self._tensors, self._indices, self.scheduler, self._call, self._digest)
+        tensors = [torch.as_tensor(each) for each in self._tensors]
+        indices = [following - 1 if following else None for following in self._indices]
+        return Recorded(tensors, indices, self.scheduler, self._call, self._digest)
 
     def after_set_timesteps(self) -> None:
         # Read before the loop, inside which it would wait for the device. An img2img run starts
@@ -70,27 +75,28 @@ class Recording:
             in_window = calls_to_log(timesteps)
             self._wanted = max(1, min(in_window, self._stop_after or in_window))
 
-    def before_step(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        if len(self._indices) >= self._wanted:
-            return
-        with self._holding_back():
-            given = {**dict(zip(schedule.STEP_ARGUMENTS, args, strict=False)), **kwargs}
-            prediction, timestep, sample = (given[name] for name in schedule.STEP_ARGUMENTS)
-            self.images = len(sample)
-            if prediction.shape != sample.shape:
-                prediction = prediction[:, : sample.shape[1]]  # the rest is learned variance
-            if not self._failure:
-                # Copies, since buffers may be reused. They stay on the device, so nothing waits.
-                self._tensors += [prediction.detach().clone(), sample.detach().clone()]
-                self._tensors.append(torch.as_tensor(timestep))
-
-    def after_step(self) -> None:
-        if len(self._indices) < self._wanted:
-            with self._holding_back():
-                following = getattr(self.scheduler, "step_index", None)
-                self._indices.append(following - 1 if following else None)
+    def step(self, original: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+        """Runs in the sampling loop, so it does as little as it can."""
+        wanted = len(self._indices) < self._wanted
+        if wanted:
+            try:
+                self._keep(*args[:3], **kwargs)
+            except Exception as error:
+                self._hold_back(error)
+        result = original(self.scheduler, *args, **kwargs)
+        if wanted:
+            self._indices.append(getattr(self.scheduler, "step_index", None))
         if self._stop_after and (self._failure or len(self._indices) == self._wanted):
             raise _Enough
+        return result
+
+    def _keep(self, model_output: Any, timestep: Any, sample: Any, **_: object) -> None:
+        self.images = sample.shape[0]
+        if model_output.shape != sample.shape:
+            model_output = model_output[:, : sample.shape[1]]  # the rest is learned variance
+        if not self._failure:
+            # Copies, since buffers may be reused. They stay on the device, so nothing waits.
+            self._tensors += (model_output.clone(), sample.clone(), timestep)
 
     @contextmanager
     def _intercepting(self) -> Iterator[None]:
@@ -105,9 +111,12 @@ class Recording:
         try:
             yield
         except Exception as error:
-            # The traceback would keep tensors alive, when memory may be what ran out.
-            self._failure = self._failure or error.with_traceback(None)
-            self._tensors.clear()
+            self._hold_back(error)
+
+    def _hold_back(self, error: Exception) -> None:
+        # The traceback would keep tensors alive, when memory may be what ran out.
+        self._failure = self._failure or error.with_traceback(None)
+        self._tensors.clear()
 
 
 class Recorded:
@@ -147,10 +156,10 @@ class Recorded:
 
         def stacked(steps: list[torch.Tensor]) -> Array:
             # Joined by numpy: torch would put its whole pool of threads to work.
-            frames = [np.frombuffer(raw_bytes(each.to(dtype)), np.uint8) for each in steps]
-            joined = np.stack([each.reshape(self.images, -1) for each in frames], axis=1)
-            values = joined.view(numpy_dtype(profile.dtype))
-            return values.reshape(self.images, len(steps), *self._shape)[:, : profile.calls]
+            frames = [
+                each.to(dtype).view(_BITS[dtype.itemsize]).numpy(force=True) for each in steps
+            ]
+            return np.stack(frames, axis=1).view(numpy_dtype(profile.dtype))[:, : profile.calls]
 
         digest = self._digest()
         return [
@@ -190,7 +199,4 @@ def _step(original: Callable[..., Any], scheduler: Any, /, *args: Any, **kwargs:
     recording = _recording_of(scheduler)
     if recording is None:
         return original(scheduler, *args, **kwargs)
-    recording.before_step(args, kwargs)
-    result = original(scheduler, *args, **kwargs)
-    recording.after_step()
-    return result
+    return recording.step(original, args, kwargs)

@@ -140,7 +140,8 @@ def test_each_image_of_a_batch_keeps_its_own_prompt_and_seed(pipe, spool):
         )
         draw(pipe, "two", negative_prompt="blurry", seed=3)
     *batch, alone = entries(spool)
-    first, second = {"prompt": "one\u200b "}, {"prompt": "two", "negative_prompt": "blurry"}
+    first = {"prompt": "one\u200b ", "negative_prompt": ""}
+    second = {"prompt": "two", "negative_prompt": "blurry"}
     assert [prompt_texts(each.label.prompt) for each in batch] == [first, first, second, second]
     assert [each.label.seed for each in batch] == [0, 1, 2, 3]
     assert np.allclose(batch[3].log.prediction, alone.log.prediction, atol=1e-3)

@@ -68,6 +68,7 @@ def held(monkeypatch, owner, name):
     [
         (recorder, "model_digest_later", InputError("the weights are not in memory")),
         (recorder, "calls_to_log", ValueError("before the loop")),
+        (torch.Tensor, "clone", torch.OutOfMemoryError("in the loop")),
         (recorder, "HostCopy", torch.OutOfMemoryError("after the loop")),
         (PipelineCall, "prompts", MemoryError()),
         (schedule, "noise_levels", IndexError("on the other thread")),
