@@ -53,7 +53,9 @@ class Inspecting:
         reader.finish()
         scanned, trigger = None, None
         if order.scan:
-            scanned, trigger = terd.scan(pipe, order.scan, seed=order.seed("scan"))
+            scanned, trigger = terd.scan(
+                pipe, order.scan, seed=order.seed("scan"), shape=order.profile.shape
+            )
         return Answered(conclude(scanned, replayed), private=encode(trigger) if trigger else b"")
 
 
