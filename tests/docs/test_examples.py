@@ -133,6 +133,7 @@ def audit(reader):
 def inspect(reader):
     reader.follow("inspection", "Use", "sentinel auditor")
     reader.follow("inspection", "Use", "sentinel provider")
+    reader.follow("scan", "Scan")
     replays = [
         each["replayed"] for each in reader.type("auditor receive")["reports"] if "replayed" in each
     ]

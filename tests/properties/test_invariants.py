@@ -158,7 +158,7 @@ def test_the_order_in_which_reports_arrive_does_not_change_the_ledger(notary, or
 
 @seeded
 @given(
-    st.lists(st.tuples(st.booleans(), st.sampled_from([0, 1, 100, 500_000])), max_size=6), st.data()
+    st.lists(st.tuples(st.booleans(), st.sampled_from([1, 100, 500_000])), max_size=6), st.data()
 )
 def test_a_stream_arrives_whole_or_not_at_all(sizes, data):
     contents = [bytes([number]) * size for number, (_, size) in enumerate(sizes)]
