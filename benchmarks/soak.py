@@ -40,6 +40,7 @@ PLAN_WITH_MODEL = [
     ("provider", "challenge"),
 ]
 CLAIMS = ("lost_reports", "lost_baselines", "damaged_logs", "generated_again", "unfinished")
+_CONNECTION_ERRORS = ("NetworkError", "TransportError")
 _TIMEOUT_SECONDS = 300
 # So that kills also reach the very end of a job that runs longer than usual.
 _OVERSHOOT = 1.25
@@ -82,7 +83,7 @@ class Soak:
         ended = self._ends_well(command)
         if victim == "enclave" and ended:
             self.ridden_out += 1
-        elif command.printed.get("error") not in (None, "NetworkError", "TransportError"):
+        elif victim == "enclave" and command.printed.get("error") not in _CONNECTION_ERRORS:
             self._note("unfinished", [f"{job.name}: {command.errors}"])
         self._note("damaged_logs", claims.damaged_logs(spool))
         held = claims.held_logs(spool)
