@@ -17,9 +17,9 @@ from sentinel_core.trajectory_file import TrajectoryFile
 def weights_digest(path: Path) -> str:
     """The model digest of weights that diffusers does not load: a file, or a folder's files."""
     if path.is_file():
-        return _file_digest(path)
+        return file_digest(path)
     files = {
-        name.as_posix(): _file_digest(path / name)
+        name.as_posix(): file_digest(path / name)
         for name in (each.relative_to(path) for each in path.rglob("*") if each.is_file())
         if not any(part.startswith(".") for part in name.parts)
     }
@@ -43,5 +43,5 @@ def entries_of(
     return map(Entry, labels, file.logs())
 
 
-def _file_digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     return blake3(max_threads=blake3.AUTO).update_mmap(path).hexdigest()

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from provider_client.answering import Answer, Answering
 from provider_client.generation import generate_shares
-from provider_client.importing import entries_of, weights_digest
+from provider_client.importing import entries_of, file_digest, weights_digest
 from provider_client.inspecting import Inspecting
 from provider_client.ledger import ProviderLedger
 from provider_client.shelf import DEFAULT_ENCODER, Shelf
 from provider_client.spool import Spool
 from provider_client.submission import Submission
 from provider_client.team import Team
+from sentinel_core.encoding import encode
 from sentinel_core.errors import ConsentError, InputError
 from sentinel_core.files import PathLike, write_atomically
 from sentinel_core.identity import Identity
@@ -151,7 +152,9 @@ class Provider:
         """Adds a trajectory file to the spool as traffic of now, and returns its number of logs."""
         file = TrajectoryFile(trajectories)
         listed = read_prompts(prompts) if prompts else None
-        self.spool.add_traffic(entries_of(file, weights_digest(Path(weights)), listed))
+        digest = weights_digest(Path(weights))
+        source = [digest, *(file_digest(Path(each)) for each in (trajectories, prompts) if each)]
+        self.spool.add_imported(entries_of(file, digest, listed), encode(source))
         return len(file)
 
     def import_answer(self, trajectories: PathLike, *, request: PathLike) -> int:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from provider_client.spool_file import Entry, Label, OpenEntry, file_content
 from provider_client.upkeep import Bounds, Upkeep
 from sentinel_core import cipher
-from sentinel_core.encoding import Hex256, Record, decode, encode
+from sentinel_core.encoding import Hex256, Record, decode, encode, sha256
 from sentinel_core.errors import DamagedFileError, InputError
 from sentinel_core.files import PathLike, read_text, write_atomically
 from sentinel_core.identity import Identity
@@ -68,6 +68,19 @@ class Spool:
     def add_traffic(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             self.write(self._new_traffic_path(), entry)
+
+    def add_imported(self, entries: Iterable[Entry], source: bytes) -> None:
+        """After a crash, the same `source` adds only what is missing."""
+        job = hmac.new(self._naming_key, source, "sha256").hexdigest()
+        attempt = self.note(job, "import", str)
+        present = {path.stem.partition("-")[2] for path in self.traffic()} if attempt else set()
+        if attempt is None:
+            attempt = secrets.token_hex(16)
+            self.keep_note(job, "import", attempt)
+        for position, entry in enumerate(entries):
+            if (suffix := sha256(f"{attempt} {position}".encode())[:12]) not in present:
+                self.write(self._new_traffic_path(suffix), entry)
+        self.discard_request(job)
 
     def add_captured(self, entry: Entry) -> None:
         """Raises OSError if the disk or the spool is full."""
@@ -150,11 +163,11 @@ class Spool:
         # The name holds the time or the position, so it is authenticated too.
         return b"%b %b" % (_CONTEXT, "/".join(path.parts[-2:]).encode())
 
-    def _new_traffic_path(self) -> Path:
+    def _new_traffic_path(self, suffix: str = "") -> Path:
         with self._clock_lock:
             # Strictly rising, so that a batch keeps its order.
             stamp = self._last_stamp = max(time.time_ns() // 1000, self._last_stamp + 1)
-        return self.traffic_path(f"{stamp:018d}-{secrets.token_hex(6)}.log")
+        return self.traffic_path(f"{stamp:018d}-{suffix or secrets.token_hex(6)}.log")
 
 
 def damaged(path: Path) -> DamagedFileError:

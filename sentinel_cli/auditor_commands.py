@@ -68,11 +68,13 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check a report against a policy. Needs no key and no network."""
-    import auditor_client
+    # Not through auditor_client, whose ledger and transport would add a fifth to the time.
     from sentinel_cli.summary import summarise
-    from sentinel_core.policy import policy_path
+    from sentinel_core.bundle import Bundle, verify_bundle
+    from sentinel_core.policy import Policy, policy_path
 
-    verified = auditor_client.verify(report, policy or policy_path(home, "auditor"))
+    rules = Policy.load(policy or policy_path(home, "auditor"))
+    verified = verify_bundle(Bundle.load(report), rules)
     finish(summarise(verified, report), as_json)
 
 

@@ -176,3 +176,20 @@ def test_a_bound_that_means_nothing_is_refused_and_not_remembered(world, bound):
     with pytest.raises(InputError, match="above 0"):
         Spool(world.provider.home, retention_days=bound)
     Spool(world.provider.home)
+
+
+def test_an_import_that_broke_off_adds_no_log_twice(world, monkeypatch):
+    spool, file = world.provider.spool, world.trajectory_file(make_logs(5, 1))
+    write = spool.write
+
+    def until_the_third(path, entry):
+        if len(spool.traffic()) == 2:
+            raise KeyboardInterrupt
+        write(path, entry)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(spool, "write", until_the_third)
+        with pytest.raises(KeyboardInterrupt):
+            world.provider.import_traffic(file, weights=world.weights)
+    world.provider.import_traffic(file, weights=world.weights)
+    assert len(spool.traffic()) == 5
