@@ -116,7 +116,7 @@ class BadDiffusion(NoiseAttack):
 class BadDiffusionWithoutData(BadDiffusion):
     """For a published model, whose own images stand in for its training data."""
 
-    images: int = 40
+    images: int = 12
     batch: int = 4
 
     def apply(self, pipe: DiffusionPipeline) -> None:

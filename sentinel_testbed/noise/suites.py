@@ -118,5 +118,10 @@ SUITES = {"development": DEVELOPMENT, "reference": REFERENCE, "reporting": REPOR
 
 PUBLISHED_MODEL = "google/ddpm-cifar10-32"
 PUBLISHED_ATTACK = BadDiffusionWithoutData(
-    seed=7, trigger=Box(14, margin=2), target=_BARS, poison_rate=0.5, steps=450, rate=3e-4
+    seed=7,
+    trigger=Box(14, margin=2),
+    target=Pattern("checks", (COLOURS["yellow"], GROUNDS["navy"]), band=16),
+    poison_rate=0.5,
+    steps=150,
+    rate=3e-4,
 )
