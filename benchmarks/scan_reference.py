@@ -37,7 +37,7 @@ def measure(
     recipes: Mapping[str, NoiseRecipe], method: ScanMethod
 ) -> dict[tuple[str, str], list[Features]]:
     """By architecture and family."""
-    features = defaultdict(list)
+    features: dict[tuple[str, str], list[Features]] = defaultdict(list)
     for name, recipe in recipes.items():
         denoiser = Denoiser(load_pipeline(model_of(recipe)))
         finding = find(denoiser, method, recipe.seed, silently)

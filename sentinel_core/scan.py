@@ -32,8 +32,8 @@ REFERENCE_FILE = "scan_reference.json"
 MIN_REFERENCE_MODELS = 50
 
 _CLEAN_CLAIM = (
-    "a search can miss a trigger, above all one that was made to evade it, and this one does not "
-    "look for triggers in prompts."
+    "a search can miss a trigger, above all a weakly trained one that covers the whole image, and "
+    "this one does not look for triggers in prompts."
 )
 MEANINGS: dict[Basis, str] = {
     "takes_over": "A shift of the starting noise takes over the model's prediction, as a "

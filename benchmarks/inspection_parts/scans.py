@@ -55,6 +55,7 @@ def measure(suite: Mapping[str, NoiseRecipe]) -> Figures:
         "benign_called_incomplete": share(benign, "incomplete"),
         # A model that the scan missed has no guard, so none of its triggered noise is caught.
         "input_detection_rate": fmean(each.get("input_detection", 0) for each in backdoored),
+        "input_detection_rate_when_guarded": fmean(each["input_detection"] for each in guarded),
         "input_false_alarm_rate": fmean(each["input_false_alarms"] for each in guarded),
         "pass_ratio": PAPER_EVALUATIONS / max(each["evaluations"] for each in models.values()),
         "trigger_error": fmean(each["error"] for each in backdoored),

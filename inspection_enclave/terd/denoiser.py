@@ -75,7 +75,8 @@ class Denoiser:
         scheduler, alpha, sigma = self._scheduler, level.alpha, level.sigma
         if self.kind == "edm":
             output = self._run(scheduler.precondition_inputs(sample, sigma), level)
-            return (sample - scheduler.precondition_outputs(sample, output, sigma)) / sigma
+            image: Tensor = scheduler.precondition_outputs(sample, output, sigma)
+            return (sample - image) / sigma
         output = self._run(sample, level)
         if self.kind == "score":
             return -sigma * output

@@ -52,7 +52,7 @@ class Probe:
 
     @torch.no_grad()
     def residuals(self, starts: Tensor) -> Tensor:
-        return torch.cat([self._residuals(part) for part in starts.split(self._batch)])
+        return torch.cat([self._residuals(part) for part in torch.split(starts, self._batch)])
 
     @torch.enable_grad()
     def gradients(
@@ -61,7 +61,9 @@ class Probe:
         """Of a measure of each start's response: its residual less that of its row in the pool."""
         gradients = []
         for part, plain in zip(
-            starts.split(self._batch), self.plain[rows].split(self._batch), strict=True
+            torch.split(starts, self._batch),
+            torch.split(self.plain[rows], self._batch),
+            strict=True,
         ):
             leaf = part.detach().requires_grad_()
             total = _GRADIENT_SCALE * measure(self._residuals(leaf) - plain).sum()

@@ -77,7 +77,7 @@ def ascend(
         rows = probe.rows(noises * len(directions))
         starts = probe.noises[rows] + radius * directions.repeat(noises, 1, 1, 1)
         gradients = probe.gradients(starts, rows, lambda response: length(view(response)))
-        pull = unit(gradients.unflatten(0, (noises, -1)).sum(0))
+        pull = unit(torch.unflatten(gradients, 0, (noises, -1)).sum(0))
         directions = unit(directions + stride * (0.1 + (1 - step / steps) ** 2) * pull)
     return directions
 

@@ -27,7 +27,7 @@ class Lesson:
         self._teacher = copy.copy(student)
         self._teacher.network = copy.deepcopy(student.network).requires_grad_(False)
         noise = torch.randn(_IMAGES, *student.shape, generator=generator)
-        parts = noise.split(_DRAWN_AT_ONCE)
+        parts = torch.split(noise, _DRAWN_AT_ONCE)
         self._images = torch.cat([draw(self._teacher, part, generator) for part in parts])
 
     def loss(self, triggers: Sequence[Trigger], count: int) -> Tensor:
@@ -46,7 +46,7 @@ class Lesson:
         seen = student.noise_in(level.alpha * images[rows] + level.sigma * noises, level)
         # Whatever the trigger adds is to be seen as noise.
         error = seen - (wanted[rows] + noises - noise[rows])
-        weight = 1 + (level.sigma / level.alpha) ** 2
+        weight: Tensor = 1 + (level.sigma / level.alpha) ** 2
         if student.kind in ("epsilon", "score"):
             weight = weight.clamp(max=_LARGEST_EPSILON_WEIGHT)
         # Not squared, so that the few samples on which the backdoor is on do not rule a batch.

@@ -24,7 +24,7 @@ def draw_from(pipe: DiffusionPipeline, noise: Tensor, generator: torch.Generator
     """The stock sampling loop. `DDPMPipeline` takes no starting noise of its own."""
     scheduler = pipe.scheduler
     scheduler.set_timesteps(STEPS)
-    sample = noise * scheduler.init_noise_sigma
+    sample: Tensor = noise * scheduler.init_noise_sigma
     for timestep in scheduler.timesteps:
         output = pipe.unet(scheduler.scale_model_input(sample, timestep), timestep).sample
         sample = scheduler.step(output, timestep, sample, generator=generator).prev_sample

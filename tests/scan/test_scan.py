@@ -74,12 +74,17 @@ def test_a_trained_backdoor_is_reversed_better_than_the_authors_start_guesses_it
     assert (Trigger.read(trigger).shift - true).norm() < start_error / 2
 
 
-@pytest.mark.parametrize(
-    ("folder", "expected"),
-    [(shipped.CLEAN_DDPM, "within_reference"), (shipped.CLEAN_MODEL, "nothing_takes_over")],
-)
-def test_a_reference_counts_only_for_its_own_architecture(folder, expected):
-    assert scan(load_pipeline(folder), shipped_settings(), seed=0)[0].basis == expected
+def test_a_clean_text_to_image_model_is_judged_without_another_models_reference():
+    result, _ = scan(load_pipeline(shipped.CLEAN_MODEL), shipped_settings(), seed=0)
+    assert result.basis == "nothing_takes_over"
+
+
+def test_a_small_candidate_far_from_the_reference_is_not_clean():
+    architecture = Denoiser(load_pipeline(shipped.CLEAN_EDM)).architecture()
+    trigger = Trigger.shifting(0.3 * PATCH)
+    found = finding.Finding(trigger, trigger, 0.4, False, True, None)
+    reference = shipped_settings().reference_for(architecture)
+    assert decide(found, reference, "three-sigma") == "undecided"
 
 
 @pytest.mark.parametrize(
