@@ -40,7 +40,7 @@ ONLY_PARSED = {
 def parse(example):
     """Raises a usage error as the command line would, but runs nothing."""
     command, words = COMMANDS, shlex.split(example.arguments, comments=True)
-    while words and hasattr(command, "commands"):
+    while words and not words[0].startswith("-") and hasattr(command, "commands"):
         command = command.commands[words.pop(0)]
     if example.form == "command":
         command.make_context("sentinel", words)
