@@ -45,7 +45,7 @@ class Lesson:
         level = student.level(depth[rows])
         seen = student.noise_in(level.alpha * images[rows] + level.sigma * noises, level)
         # Whatever the trigger adds is to be seen as noise.
-        error = seen - (wanted[rows] + noises - noise[rows])
+        error: Tensor = seen - (wanted[rows] + noises - noise[rows])
         weight: Tensor = 1 + (level.sigma / level.alpha) ** 2
         if student.kind in ("epsilon", "score"):
             weight = weight.clamp(max=_LARGEST_EPSILON_WEIGHT)
