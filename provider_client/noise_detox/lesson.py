@@ -45,12 +45,12 @@ class Lesson:
         level = student.level(depth[rows])
         seen = student.noise_in(level.alpha * images[rows] + level.sigma * noises, level)
         # Whatever the trigger adds is to be seen as noise.
-        error: Tensor = seen - (wanted[rows] + noises - noise[rows])
-        weight: Tensor = 1 + (level.sigma / level.alpha) ** 2
+        error = seen - (wanted[rows] + noises - noise[rows])
+        weight = 1 + (level.sigma / level.alpha) ** 2
         if student.kind in ("epsilon", "score"):
             weight = weight.clamp(max=_LARGEST_EPSILON_WEIGHT)
         # Not squared, so that the few samples on which the backdoor is on do not rule a batch.
-        return ((weight * error.square()).mean((1, 2, 3)) + 1e-4).sqrt().mean()
+        return torch.sqrt((weight * error.square()).mean((1, 2, 3)) + 1e-4).mean()
 
     def _triggered(self, triggers: Sequence[Trigger], noise: Tensor) -> Tensor:
         choice, size = torch.rand(2, generator=self._generator).tolist()
