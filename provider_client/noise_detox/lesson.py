@@ -55,4 +55,5 @@ class Lesson:
     def _triggered(self, triggers: Sequence[Trigger], noise: Tensor) -> Tensor:
         choice, size = torch.rand(2, generator=self._generator).tolist()
         trigger, (least, most) = triggers[int(choice * len(triggers))], _SIZES
-        return (least + size * (most - least)) * trigger.shift + trigger.scale * noise
+        triggered: Tensor = (least + size * (most - least)) * trigger.shift + trigger.scale * noise
+        return triggered
