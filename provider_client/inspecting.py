@@ -75,11 +75,10 @@ class Inspecting:
         require_consent(request, digest, self.policy, self.ledger, datetime.now(UTC))
         audited = self._audited(request.inspection.replay) if request.inspection.replay else None
         check_enclave(self.transport, self.policy)
-        pipe = self._pipe
         from inspection_enclave.shipment import as_blob
         from provider_client.diffusion.shipping import Packed
 
-        model = Packed(pipe.components, pipe.config)
+        model = Packed(self._pipe.components, self._pipe.config)
         encoders = audited.request.encoders if audited else []
         packed_encoders = [Packed(self.shelf.encoder(each).components) for each in encoders]
 

@@ -27,7 +27,7 @@ from sentinel_core.v1.inspection_pb2 import Resent
 from sentinel_diffusion.embedding import embed
 
 logger = logging.getLogger("enclave")
-# Between unit vectors from float32 on a CPU. Prompts that differ in one word are 0.1 or more apart.
+# Between unit vectors that two CPUs computed in float32.
 _EMBEDDING_TOLERANCE = 1e-3
 
 
@@ -72,10 +72,8 @@ class Replay:
         sample, header = self._audit.samples[position], self._reader.message(Resent)
         if len(header.salt) != SALT_BYTES:
             return "unchecked"
-        target, extent = (
-            self._audited.targets[sample.target or 0],
-            self._extents[sample.target or 0],
-        )
+        index = sample.target or 0
+        target, extent = self._audited.targets[index], self._extents[index]
         log = read_log(self._reader, target.profile, replace(extent, sample=True), header.condition)
         seed = header.seed if header.HasField("seed") else None
         found = (
@@ -90,10 +88,8 @@ class Replay:
                 return "unchecked"
             if not self._embedding_matches(target, header.prompt, log):
                 return "mismatched"
-            steps, seeded = (
-                self._order.drawn_steps(position, extent.calls),
-                bool(self._audited.trials),
-            )
+            steps = self._order.drawn_steps(position, extent.calls)
+            seeded = bool(self._audited.trials)
             subject = Subject(log, prompt_texts(header.prompt), seed, seeded, steps, extent.sample)
             pipe = build_pipeline(sampler, self._model.shipment, self._model.components)
             comparison = compare(pipe, target.profile, sampler, subject, self._order.seed("replay"))
