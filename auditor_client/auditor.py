@@ -86,6 +86,7 @@ class Auditor:
         self.identity = Identity.load(home, "auditor")
         self.policy = Policy.of(home, self.identity)
         self._ledger = AuditorLedger(self.home)
+        self._simulated = self.policy.simulated is not None
         self._transport = transport_for(self.policy, home, enclave)
         self._inspection = transport_for(self.policy, home, inspection_enclave, inspection=True)
 
@@ -230,11 +231,8 @@ class Auditor:
         offered = self.open_offer(offer)
         replay = report and plan_replay(verify(report, self.policy), offered, samples, steps)
         if scan is None:
-            weights, simulated = (
-                (offered.provider, offered.model_digest),
-                bool(self.policy.simulated),
-            )
-            scan = not (replay and self._ledger.has_scanned(*weights, simulated=simulated))
+            weights = (offered.provider, offered.model_digest)
+            scan = not (replay and self._ledger.has_scanned(*weights, simulated=self._simulated))
         return self._inspect(
             offered,
             days,
@@ -298,9 +296,8 @@ class Auditor:
     def _calibrated(
         self, offer: Offer, without: Set[bytes] = frozenset()
     ) -> list[tuple[str, Target]]:
-        simulated = self.policy.simulated is not None
         return self._ledger.targets(
-            offer.provider, offer.model_digest, simulated=simulated, without=without
+            offer.provider, offer.model_digest, simulated=self._simulated, without=without
         )
 
     def _targets(self, offer: Offer, profiles: Sequence[Profile], prefer: str) -> list[Target]:

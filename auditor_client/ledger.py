@@ -192,10 +192,11 @@ class AuditorLedger:
                 result_digests=[answer.result for answer in decisive],
                 reports=[self._home / answer.file for answer in decisive],
             )
+        reaudited = {digest: reaudits for digest, *_, reaudits, _ in requests if reaudits}
         for digest, *_, replays in requests:
             if replays in standings:
                 _disprove(standings, replays, answers[digest])
-        _close_findings(standings, {row[0]: row[-2] for row in requests if row[-2]})
+        _close_findings(standings, reaudited)
         return list(standings.values())
 
 

@@ -66,9 +66,10 @@ class Answer:
 
 
 @dataclass(kw_only=True, repr=False)
-class Answering:
+class Errand:
+    """What answering a request of any kind needs."""
+
     signed: Signed
-    submission: Submission
     home: Path
     identity: Identity
     policy: Policy
@@ -77,9 +78,14 @@ class Answering:
     ledger: ProviderLedger
     shelf: Shelf
     model: Any
-    batch_size: int | None
     device: str | None
     progress: Progress
+
+
+@dataclass(kw_only=True, repr=False)
+class Answering(Errand):
+    submission: Submission
+    batch_size: int | None
     team: Team | None = None
     _recovered: int = 0
 

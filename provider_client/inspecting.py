@@ -5,49 +5,29 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from provider_client.answering import Answer
+from provider_client.answering import Answer, Errand
 from provider_client.consent import require_consent, require_few_inspections
 from provider_client.exchange import check_enclave, exchange
-from provider_client.ledger import ProviderLedger
 from provider_client.locking import exclusively
-from provider_client.shelf import Shelf
-from provider_client.spool import Spool
 from provider_client.submission import Submission
 from sentinel_core import cipher
 from sentinel_core.bundle import VerifiedReport, verify_bundle
 from sentinel_core.encoding import decode, encode
 from sentinel_core.errors import ConsentError, DamagedFileError
 from sentinel_core.files import write_atomically
-from sentinel_core.identity import Identity
 from sentinel_core.inspection import ReplayOrder
-from sentinel_core.policy import Policy
-from sentinel_core.progress import Progress
 from sentinel_core.request import Request
 from sentinel_core.scan import ReversedTrigger
-from sentinel_core.signing import Signed
-from sentinel_core.transport import Transport
 from sentinel_core.v1.inspection_pb2 import Resent
 
 logger = logging.getLogger("provider_client")
 
 
 @dataclass(kw_only=True, repr=False)
-class Inspecting:
-    signed: Signed
+class Inspecting(Errand):
     request: Request
-    home: Path
-    identity: Identity
-    policy: Policy
-    transport: Transport
-    spool: Spool
-    ledger: ProviderLedger
-    shelf: Shelf
-    model: Any
-    device: str | None
-    progress: Progress
 
     def answer(self) -> Answer:
         with exclusively(self.home, self.signed.digest):
