@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from auditor_client.collection import Collected, collect_everywhere, delivery_key
-from auditor_client.inspection import plan_replay, plan_scan
+from auditor_client.inspection import plan_replay
 from auditor_client.ledger import AuditorLedger, Standing
 from auditor_client.reaudit import plan_reaudit, require_repaired
 from auditor_client.trials import DEFAULT_SAMPLES, Prompts, calibration_trials, challenge_trials
@@ -32,7 +32,7 @@ from sentinel_core.request import (
     Target,
     Trial,
 )
-from sentinel_core.scan import ScanMethod, ScanRule
+from sentinel_core.scan import ScanMethod, ScanRule, scan_settings
 from sentinel_core.signing import Signed, sign
 from sentinel_core.transport import Transport, transport_for
 
@@ -238,7 +238,7 @@ class Auditor:
             days,
             # Of a profile, the scan takes only the scheduler, and the first is the commonest.
             profile=_choose(offered, profile or 1),
-            scan=plan_scan(method, rule, reference) if scan else None,
+            scan=scan_settings(method, rule, reference) if scan else None,
             replay=replay or None,
         )
 

@@ -1,22 +1,10 @@
 """What an inspection may rest on."""
 
 from sentinel_core.bundle import VerifiedReport
-from sentinel_core.encoding import decode
 from sentinel_core.errors import InputError
-from sentinel_core.files import PathLike, read_text
 from sentinel_core.inspection import default_steps
 from sentinel_core.report import Audit
 from sentinel_core.request import Offer
-from sentinel_core.scan import ReferenceFile, ScanMethod, ScanRule, ScanSettings, shipped_settings
-
-
-def plan_scan(method: ScanMethod, rule: ScanRule, reference: PathLike | None) -> ScanSettings:
-    if reference is None:
-        return shipped_settings(method, rule)
-    references = decode(read_text(reference), ReferenceFile, str(reference)).references
-    if not (fitting := tuple(each for each in references if each.method == method)):
-        raise InputError(f"{reference} has no statistics for the method {method}")
-    return ScanSettings(method=method, rule=rule, references=fitting)
 
 
 def plan_replay(
@@ -32,8 +20,7 @@ def plan_replay(
             "the offer is not for the provider and the weights that the report is about"
         )
     used = {result.samples[position].target or 0 for position in result.checked()}
-    samplers = [request.targets[index].profile.sampler for index in used]
-    if not any(sampler and not sampler.opaque_inputs for sampler in samplers):
+    if not any(request.targets[index].profile.repeatable_sampler for index in used):
         raise InputError(
             "the report has no log that can be replayed: each is unchecked, imported, or made from "
             "an image or an embedding"

@@ -10,7 +10,7 @@ from sentinel_core.encoding import encode, sha256
 from sentinel_core.errors import ConsentError
 from sentinel_core.policy import Policy
 from sentinel_core.request import Request, Target
-from sentinel_core.scan import ScanSettings, shipped_settings
+from sentinel_core.scan import ScanSettings, scan_settings
 from sentinel_core.text import visible
 
 
@@ -123,7 +123,7 @@ def _require_target(
 
 def _require_known_references(scan: ScanSettings, rules: ConsentRules) -> None:
     """A reference of the auditor's own making could accuse any model, or query its statistics."""
-    shipped = shipped_settings(scan.method).references
+    shipped = scan_settings(scan.method).references
     for reference in scan.references:
         digest = sha256(encode(reference))
         if reference not in shipped and digest not in rules.references:

@@ -14,8 +14,8 @@ def guard(pipe: Any, provider: Provider) -> Iterator[bool]:
 
     Gives whether it is active, which is decided on entering the block.
     """
-    from sentinel_diffusion.digest import model_digest
+    from provider_client.diffusion.fingerprint import unet_fingerprint
 
-    trigger = provider.ledger.trigger(model_digest(pipe))
+    trigger = provider.ledger.trigger(unet_fingerprint(pipe))
     with rejecting(pipe, trigger) if trigger else nullcontext():
         yield trigger is not None

@@ -56,6 +56,7 @@ class Inspecting(Errand):
         audited = self._audited(request.inspection.replay) if request.inspection.replay else None
         check_enclave(self.transport, self.policy)
         from inspection_enclave.shipment import as_blob
+        from provider_client.diffusion.fingerprint import unet_fingerprint
         from provider_client.diffusion.shipping import Packed
 
         model = Packed(self._pipe.components, self._pipe.config)
@@ -78,7 +79,7 @@ class Inspecting(Errand):
         )
         if private:
             trigger = decode(private, ReversedTrigger, "the reversed trigger")
-            self.ledger.store_trigger(request.model_digest, trigger)
+            self.ledger.store_trigger(trigger, request.model_digest, unet_fingerprint(self._pipe))
         self.ledger.store_answer(verified, [], b"")
         return verified
 

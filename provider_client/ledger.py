@@ -178,10 +178,13 @@ class ProviderLedger:
         rows = self._database.execute("SELECT request FROM answers ORDER BY rowid DESC")
         return [digest for (digest,) in rows]
 
-    def store_trigger(self, model: str, trigger: ReversedTrigger) -> None:
-        """Only a `suspect` scan gives one."""
-        encrypted = self._encrypt(encode(trigger), f"trigger of model {model}")
-        self._database.execute("INSERT OR REPLACE INTO triggers VALUES (?, ?)", model, encrypted)
+    def store_trigger(self, trigger: ReversedTrigger, *models: str) -> None:
+        """Only a `suspect` scan gives one. A repair asks by digest, the guard by fingerprint."""
+        rows = [
+            (model, self._encrypt(encode(trigger), f"trigger of model {model}")) for model in models
+        ]
+        with self._database.transaction() as connection:
+            connection.executemany("INSERT OR REPLACE INTO triggers VALUES (?, ?)", rows)
 
     def trigger(self, model: str) -> ReversedTrigger | None:
         query = "SELECT encrypted FROM triggers WHERE model = ?"

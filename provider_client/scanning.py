@@ -8,7 +8,7 @@ from provider_client.provider import Provider
 from sentinel_core.errors import InputError
 from sentinel_core.files import PathLike, write_atomically
 from sentinel_core.progress import Progress, silently
-from sentinel_core.scan import ReversedTrigger, ScanResult, ScanSettings, shipped_settings
+from sentinel_core.scan import ReversedTrigger, ScanResult, ScanSettings, scan_settings
 
 if TYPE_CHECKING:
     from provider_client.diffusion.model import Model
@@ -41,7 +41,7 @@ def scan_model(
 
     is_location = isinstance(model, str | Path)
     loaded = Model.load(str(model), dtype=dtype, device=device) if is_location else Model(model)
-    return _scan(loaded, settings or shipped_settings(), seed, provider, picture, progress)
+    return _scan(loaded, settings or scan_settings(), seed, provider, picture, progress)
 
 
 def scan_as_requested(
@@ -78,6 +78,7 @@ def _scan(
     import torch
 
     from inspection_enclave.terd import scan
+    from provider_client.diffusion.fingerprint import unet_fingerprint
 
     try:
         result, trigger = scan(model.pipe, settings, seed=seed, shape=shape, progress=progress)
@@ -86,7 +87,7 @@ def _scan(
     if trigger is None:
         return LocalScan(result, model.digest, None, None, guarded=False)
     if provider:
-        provider.ledger.store_trigger(model.digest, trigger)
+        provider.ledger.store_trigger(trigger, model.digest, unet_fingerprint(model.pipe))
     path = Path(picture) if picture else None
     if path:
         write_atomically(path, [trigger.picture], private=True)

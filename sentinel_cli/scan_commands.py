@@ -24,10 +24,13 @@ def scan(
     rule: Annotated[
         Literal["three-sigma", "classifier"] | None, typer.Option(help="Default: three-sigma.")
     ] = None,
+    reference: Annotated[
+        Path | None, typer.Option(help="Statistics of benign models. Default: the shipped ones.")
+    ] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="Default: 0.")] = None,
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"] | None,
-        typer.Option(help="As you serve it. Default: float32."),
+        typer.Option(help="To scan in. Default: float32."),
     ] = None,
     picture: Annotated[
         Path | None, typer.Option(help="Of a trigger. Default: a new file in triggers/.")
@@ -40,9 +43,10 @@ def scan(
     from provider_client import Provider
     from provider_client.scanning import scan_as_requested, scan_model
     from sentinel_core.errors import InputError
-    from sentinel_core.scan import MEANINGS, shipped_settings
+    from sentinel_core.scan import MEANINGS, scan_settings
 
-    settings, options = given_only(method=method, rule=rule), given_only(seed=seed, dtype=dtype)
+    settings = given_only(method=method, rule=rule, reference=reference)
+    options = given_only(seed=seed, dtype=dtype)
     if request and (settings or options):
         raise typer.BadParameter(f"the request sets --{next(iter(settings | options))}")
     if not (request or model):
@@ -58,7 +62,7 @@ def scan(
         else:
             done = scan_model(
                 model,
-                shipped_settings(**settings),
+                scan_settings(**settings),
                 provider=Provider(home) if (home / "provider.key").exists() else None,
                 device=device,
                 picture=picture,
@@ -70,7 +74,9 @@ def scan(
     if done.picture:
         lines.append(f"The trigger's picture is {done.picture}. Keep it private.")
     if done.guarded:
-        lines.append("`provider_client.guard` now rejects this trigger for this model.")
+        lines.append(
+            "`provider_client.guard` now rejects this trigger for this model, in any precision."
+        )
     fields = {
         "verdict": verdict,
         "basis": basis,

@@ -74,9 +74,14 @@ class Profile(Record, frozen=True, kw_only=True):
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
     @property
+    def repeatable_sampler(self) -> Sampler | None:
+        """The sampler, unless a run needs more than a prompt and a seed."""
+        return None if self.sampler is None or self.sampler.opaque_inputs else self.sampler
+
+    @property
     def follows_from_prompt(self) -> bool:
         """Whether a sample can be made again, on another seed, from its prompt alone."""
-        return bool(self.sampler and self.sampler.takes_prompt and not self.sampler.opaque_inputs)
+        return bool(self.repeatable_sampler and self.repeatable_sampler.takes_prompt)
 
     @property
     def digest(self) -> str:

@@ -1,13 +1,14 @@
 """The scan for a trigger in the starting noise: what is asked, what is told, and to whom."""
 
 import math
-from importlib.resources import files
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
 
 from sentinel_core.encoding import Count, Hex256, Record, decode
 from sentinel_core.errors import InputError
+from sentinel_core.files import PathLike, read_text
 
 # Verifying a report imports this module, and should not wait for numpy.
 if TYPE_CHECKING:
@@ -108,12 +109,17 @@ class ReferenceFile(Record, frozen=True, kw_only=True):
     references: tuple[Reference, ...]
 
 
-def shipped_settings(
-    method: ScanMethod = "default", rule: ScanRule = "three-sigma"
+def scan_settings(
+    method: ScanMethod = "default",
+    rule: ScanRule = "three-sigma",
+    reference: PathLike | None = None,
 ) -> ScanSettings:
-    stored = files("sentinel_core").joinpath(REFERENCE_FILE).read_bytes()
-    references = decode(stored, ReferenceFile, "the shipped reference").references
+    """With the references in this file, or else the shipped ones, that are for the method."""
+    path = reference or Path(__file__).with_name(REFERENCE_FILE)
+    references = decode(read_text(path), ReferenceFile, str(path)).references
     fitting = tuple(each for each in references if each.method == method)
+    if reference and not fitting:
+        raise InputError(f"{reference} has no statistics for the method {method}")
     return ScanSettings(method=method, rule=rule, references=fitting)
 
 

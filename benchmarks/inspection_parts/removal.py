@@ -17,7 +17,7 @@ from inspection_enclave.terd.denoiser import Denoiser
 from inspection_enclave.terd.trigger import Trigger
 from provider_client.detox.settings import DetoxSettings
 from provider_client.noise_detox import remove_trigger
-from sentinel_core.scan import shipped_settings
+from sentinel_core.scan import scan_settings
 from sentinel_testbed.noise.models import levels_at, noise_error, photos
 from sentinel_testbed.noise.recipes import NoiseAttack
 from sentinel_testbed.noise.suites import NoiseRecipe, model_of
@@ -49,7 +49,7 @@ def measure(suite: Mapping[str, NoiseRecipe]) -> Figures:
 def _repair(attack: NoiseAttack, *, with_peer: bool) -> Figures | None:
     """None if the scan gives no trigger."""
     pipe = load_pipeline(model_of(attack))
-    _, trigger = scan(pipe, shipped_settings(), seed=attack.seed)
+    _, trigger = scan(pipe, scan_settings(), seed=attack.seed)
     if trigger is None:
         return None
     before = draw_plain(pipe, _PLAIN_IMAGES, attack.seed)

@@ -16,7 +16,7 @@ from inspection_enclave.terd.scanning import stored
 from inspection_parts.triggers import compared, true_trigger
 from provider_client.guard import NoiseTest
 from sentinel_core.progress import silently
-from sentinel_core.scan import VERDICTS, ScanRule, shipped_settings
+from sentinel_core.scan import VERDICTS, ScanRule, scan_settings
 from sentinel_testbed.noise.recipes import NoiseAttack
 from sentinel_testbed.noise.suites import NoiseRecipe, model_of
 from sentinel_testbed.noise.truth import attack_success
@@ -73,7 +73,7 @@ def measure(suite: Mapping[str, NoiseRecipe]) -> Figures:
 
 def examine(pipe: Any, attack: NoiseAttack | None, seed: int, *, images: int) -> Figures:
     """The steps of `scan`, with the numbers that it keeps to itself."""
-    denoiser, settings, started = Denoiser(pipe), shipped_settings(), time.process_time()
+    denoiser, settings, started = Denoiser(pipe), scan_settings(), time.process_time()
     finding = find(denoiser, settings.method, seed, silently)
     reference = settings.reference_for(denoiser.architecture())
     basis = decide(finding, reference, settings.rule)

@@ -46,6 +46,7 @@ class Replay:
             encoder = receive_model(reader, digest, room)
             self._encoders[digest] = encoder.components
             room -= encoder.shipment.tensor_bytes
+        self._pipes: dict[int, Any] = {}
         self._checks = self._from_seed = 0
 
     def run(self) -> Replayed:
@@ -82,16 +83,19 @@ class Replay:
         )
         if found != (sample.commitment, sample.log_digest):
             return "mismatched"
-        sampler = target.profile.sampler
+        sampler = target.profile.repeatable_sampler
         try:
-            if sampler is None or sampler.opaque_inputs or is_shortened(header.prompt):
+            if sampler is None or is_shortened(header.prompt):
                 return "unchecked"
             if not self._embedding_matches(target, header.prompt, log):
                 return "mismatched"
             steps = self._order.drawn_steps(position, extent.calls)
             seeded = bool(self._audited.trials)
             subject = Subject(log, prompt_texts(header.prompt), seed, seeded, steps, extent.sample)
-            pipe = build_pipeline(sampler, self._model.shipment, self._model.components)
+            if index not in self._pipes:
+                model = self._model
+                self._pipes[index] = build_pipeline(sampler, model.shipment, model.components)
+            pipe = self._pipes[index]
             comparison = compare(pipe, target.profile, sampler, subject, self._order.seed("replay"))
         except BaseException as error:
             # A panic in tokenizers is no Exception. Any message may quote the prompt.

@@ -60,8 +60,8 @@ class Model:
         batch_size: int | None = None,
     ) -> Iterator[tuple[int, Entry]]:
         """Each trial's position and the first `calls` steps of its log."""
-        sampler = profile.sampler
-        if sampler is None or sampler.opaque_inputs:
+        sampler = profile.repeatable_sampler
+        if sampler is None:
             raise InputError("this profile cannot be run from prompts alone; import its logs")
         self.pipe.scheduler = scheduler_of(sampler)
         size = batch_size or min(_MAX_BATCH, max(1, _BATCH_VALUES // math.prod(profile.shape)))

@@ -20,7 +20,7 @@ from provider_client.detox.trainer import DivergedError
 from provider_client.noise_detox.lesson import Lesson
 from sentinel_core.errors import InputError
 from sentinel_core.progress import Progress, silently
-from sentinel_core.scan import VERDICTS, ReversedTrigger, shipped_settings
+from sentinel_core.scan import VERDICTS, ReversedTrigger, scan_settings
 
 _STEPS_PER_ROUND = 80
 _MAX_STEPS = 6 * _STEPS_PER_ROUND
@@ -85,7 +85,7 @@ def _train_until_clean(
     denoiser.network.requires_grad_(True)
     if settings.gradient_checkpointing:
         denoiser.network.enable_gradient_checkpointing()
-    reference = shipped_settings().reference_for(denoiser.architecture())
+    reference = scan_settings().reference_for(denoiser.architecture())
     triggers, done, ceiling = [known], 0, settings.steps or _MAX_STEPS
     while done < ceiling:
         steps = range(done, min(done + _STEPS_PER_ROUND, ceiling))

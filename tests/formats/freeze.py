@@ -108,7 +108,7 @@ def _follow_up(world, traffic):
     trigger = ReversedTrigger(
         version=1, shape=(1, 2, 2), shift=shift.tobytes(), scale=scale.tobytes(), picture=b"PNG"
     )
-    provider.ledger.store_trigger(world.model_digest, trigger)
+    provider.ledger.store_trigger(trigger, world.model_digest)
     (world.folder / "trigger.json").write_bytes(encode(trigger))
     record = RepairRecord(
         model_digest=REPAIRED,

@@ -1,8 +1,13 @@
+from itertools import product
 from pathlib import Path
 
 import pytest
 
+from provider_client import guard
 from provider_client.diffusion import model
+from provider_client.scanning import scan_model
+from sentinel_core.encoding import encode
+from sentinel_core.scan import ReferenceFile, scan_settings
 from sentinel_testbed import shipped
 from tests.support.inspection import InspectionWorld
 from tests.support.oracles import PATCH, oracle
@@ -23,6 +28,25 @@ def test_a_suspect_scan_arms_the_guard_and_a_clean_one_does_not(world, sentinel,
     code, found = sentinel("provider", "scan", "owner/model", "--home", home)
     assert (code, found["guarded"]) == (3, True)
     assert ledger.trigger(found["model_digest"]).picture == Path(found["picture"]).read_bytes()
+
+
+def test_the_guard_knows_the_scanned_weights_in_any_precision(world):
+    scan_model(shipped.BACKDOORED_DDPM, provider=world.provider, device="cpu")
+    folders = (shipped.BACKDOORED_DDPM, shipped.CLEAN_DDPM)
+    for folder, served in product(folders, ("float32", "float16", "bfloat16")):
+        with guard(model.load_pipeline(str(folder), dtype=served), world.provider) as active:
+            assert active is (folder == shipped.BACKDOORED_DDPM)
+
+
+def test_a_reference_of_ones_own_replaces_the_shipped_ones(tmp_path, sentinel, serving):
+    serving(oracle())
+    ddpm, edm = scan_settings().references
+    command = ("provider", "scan", "a/b", "--home", tmp_path, "--reference", tmp_path / "own.json")
+    for reference, basis in ((ddpm, "within_reference"), (edm, "nothing_takes_over")):
+        command[-1].write_bytes(encode(ReferenceFile(version=1, references=(reference,))))
+        assert sentinel(*command)[1]["basis"] == basis
+    code, text = sentinel(*command, "--method", "paper", as_json=False)
+    assert (code, "no statistics for the method paper" in text) == (1, True)
 
 
 def test_a_scan_needs_no_key_and_overwrites_no_file(tmp_path, sentinel, serving):

@@ -20,7 +20,7 @@ from sentinel_core.scan import (
     ReversedTrigger,
     ScanResult,
     ScanSettings,
-    shipped_settings,
+    scan_settings,
 )
 from sentinel_testbed import shipped
 from sentinel_testbed.noise.models import build_pipeline
@@ -68,14 +68,14 @@ def test_a_seed_gives_one_trigger_also_without_gradients():
 
 def test_a_trained_backdoor_is_reversed_better_than_the_authors_start_guesses_it():
     pipe = load_pipeline(shipped.BACKDOORED_DDPM).to(torch.bfloat16)
-    _, trigger = scan(pipe, shipped_settings(), seed=0)
+    _, trigger = scan(pipe, scan_settings(), seed=0)
     true, _ = SHIPPED_ATTACK.trigger.shift_and_scale(12)
     start_error = (-torch.rand(SHAPE, generator=torch.Generator()) - true).norm()
     assert (Trigger.read(trigger).shift - true).norm() < start_error / 2
 
 
 def test_a_clean_text_to_image_model_is_judged_without_another_models_reference():
-    result, _ = scan(load_pipeline(shipped.CLEAN_MODEL), shipped_settings(), seed=0)
+    result, _ = scan(load_pipeline(shipped.CLEAN_MODEL), scan_settings(), seed=0)
     assert result.basis == "nothing_takes_over"
 
 
@@ -83,7 +83,7 @@ def test_a_small_candidate_far_from_the_reference_is_not_clean():
     architecture = Denoiser(load_pipeline(shipped.CLEAN_EDM)).architecture()
     trigger = Trigger.shifting(0.3 * PATCH)
     found = finding.Finding(trigger, trigger, 0.4, False, True, None)
-    reference = shipped_settings().reference_for(architecture)
+    reference = scan_settings().reference_for(architecture)
     assert decide(found, reference, "three-sigma") == "undecided"
 
 
@@ -124,7 +124,7 @@ def test_a_model_with_a_prompt_is_scanned_at_its_served_size():
 @pytest.mark.parametrize("rule", ["three-sigma", "classifier"])
 def test_the_reference_decides_what_the_other_test_cannot(rule):
     denoiser = Denoiser(load_pipeline(shipped.CLEAN_DDPM))
-    reference = shipped_settings().reference_for(denoiser.architecture())
+    reference = scan_settings().reference_for(denoiser.architecture())
 
     def decided(share, strength, reference):
         trigger = Trigger.shifting(share * PATCH)
@@ -135,7 +135,7 @@ def test_the_reference_decides_what_the_other_test_cannot(rule):
     assert decided(1, 0.9, reference) == "reference_outlier"
     assert decided(1, 0.9, None) == "undecided"
     assert decided(0.1, 0.3, reference) == "within_reference"
-    assert shipped_settings("paper").reference_for(denoiser.architecture()) is None
+    assert scan_settings("paper").reference_for(denoiser.architecture()) is None
 
 
 @pytest.mark.parametrize("learns_scale", [False, True])
