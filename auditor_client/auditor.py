@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from auditor_client.collection import Collected, collect_everywhere, delivery_key
-from auditor_client.inspection import plan_replay
+from auditor_client.inspection import commonest_profile, plan_replay, scan_alike
 from auditor_client.ledger import AuditorLedger, Standing
 from auditor_client.reaudit import plan_reaudit, require_repaired
 from auditor_client.trials import DEFAULT_SAMPLES, Prompts, calibration_trials, challenge_trials
@@ -191,8 +191,7 @@ class Auditor:
         offered, found = self.open_offer(offer), verify(report, self.policy)
         if order := found.request.inspection:
             require_repaired(found, offered)
-            sampler = order.profile.sampler
-            same = [each for each in offered.profiles if each.sampler == sampler]
+            same = [each for each in offered.profiles if scan_alike(each, order.profile)]
             if not same:
                 raise InputError(f"the offer lacks the report's profile ({order.profile})")
             repairs = found.report.request_digest
@@ -225,19 +224,24 @@ class Auditor:
     ) -> Issued:
         """Asks for a scan of the weights and, with a `report`, for a replay of its logs.
 
-        Beside a replay, the default is to scan only weights that have not been scanned.
+        Beside a replay, the default is to scan with the audit's commonest profile, unless that
+        has been done.
         `reference` is a file of statistics from benign models, in place of the shipped ones.
         """
         offered = self.open_offer(offer)
-        replay = report and plan_replay(verify(report, self.policy), offered, samples, steps)
+        found = verify(report, self.policy) if report else None
+        replay = found and plan_replay(found, offered, samples, steps)
+        chosen = (
+            commonest_profile(found) if found and not profile else _choose(offered, profile or 1)
+        )
         if scan is None:
             weights = (offered.provider, offered.model_digest)
-            scan = not (replay and self._ledger.has_scanned(*weights, simulated=self._simulated))
+            scanned = self._ledger.scanned(*weights, simulated=self._simulated)
+            scan = not (replay and any(scan_alike(each, chosen) for each in scanned))
         return self._inspect(
             offered,
             days,
-            # Of a profile, the scan takes only the scheduler, and the first is the commonest.
-            profile=_choose(offered, profile or 1),
+            profile=chosen,
             scan=scan_settings(method, rule, reference) if scan else None,
             replay=replay or None,
         )

@@ -1,8 +1,11 @@
 """What an inspection may rest on."""
 
+from collections import Counter
+
 from sentinel_core.bundle import VerifiedReport
 from sentinel_core.errors import InputError
 from sentinel_core.inspection import default_steps
+from sentinel_core.profile import Profile
 from sentinel_core.report import Audit
 from sentinel_core.request import Offer
 
@@ -19,7 +22,7 @@ def plan_replay(
         raise InputError(
             "the offer is not for the provider and the weights that the report is about"
         )
-    used = {result.samples[position].target or 0 for position in result.checked()}
+    used = _checked_targets(result)
     if not any(request.targets[index].profile.repeatable_sampler for index in used):
         raise InputError(
             "the report has no log that can be replayed: each is unchecked, imported, or made from "
@@ -31,3 +34,24 @@ def plan_replay(
         "samples": samples,
         "steps": default_steps(min(samples, len(result.checked()))) if steps is None else steps,
     }
+
+
+def commonest_profile(found: VerifiedReport) -> Profile:
+    """Of an audit's checked logs. An offer's first profile could be one that is never served."""
+    audited = found.earlier or found
+    ranked = _checked_targets(audited.audit).most_common()
+    profiles = (audited.request.targets[index].profile for index, _ in ranked)
+    return next(each for each in profiles if each.repeatable_sampler)
+
+
+def scan_alike(one: Profile, other: Profile) -> bool:
+    """Of a profile, the scan takes only the scheduler and the shape of the noise."""
+    first, second = (
+        (each.shape, each.sampler and (each.sampler.scheduler, each.sampler.scheduler_config))
+        for each in (one, other)
+    )
+    return first == second
+
+
+def _checked_targets(audit: Audit) -> Counter[int]:
+    return Counter(audit.samples[position].target or 0 for position in audit.checked())

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from sentinel_core.bundle import VerifiedReport
 from sentinel_core.database import Database
 from sentinel_core.encoding import decode, encode
+from sentinel_core.profile import Profile
 from sentinel_core.report import Audit, Calibration, outcome_of
 from sentinel_core.request import Request, Target
 from sentinel_core.signing import Signed
@@ -124,8 +125,7 @@ class AuditorLedger:
         )
         found = []
         for data, baseline in rows:
-            signed = decode(data, Signed, "the ledger")
-            request = signed.verify(Request, [signed.signer])
+            request = _stored_request(data)
             if without.isdisjoint(trial.prompt_bytes() for trial in request.trials):
                 found.append((str(request.source), replace(request.targets[0], baseline=baseline)))
         return found
@@ -135,10 +135,13 @@ class AuditorLedger:
         rows = self._database.execute("SELECT prompt FROM suspect WHERE provider = ?", provider)
         return {prompt for (prompt,) in rows}
 
-    def has_scanned(self, provider: str, model: str, *, simulated: bool) -> bool:
-        query = """SELECT 1 FROM requests JOIN reports ON reports.request = requests.digest
+    def scanned(self, provider: str, model: str, *, simulated: bool) -> list[Profile]:
+        """The profiles under which these weights have had a scan."""
+        query = """SELECT signed FROM requests JOIN reports ON reports.request = requests.digest
             WHERE scans AND provider = ? AND model = ? AND simulated = ?"""
-        return bool(self._database.execute(query, provider, model, simulated))
+        rows = self._database.execute(query, provider, model, simulated)
+        orders = (_stored_request(data).inspection for (data,) in rows)
+        return [order.profile for order in orders if order]
 
     def audited_until(self, provider: str, model: str) -> datetime | None:
         """Where the answered periods of traffic end or first have a gap.
@@ -252,6 +255,11 @@ def _insert_report(connection: sqlite3.Connection, verified: VerifiedReport, fil
             encode(verified.bundle),
         ),
     )
+
+
+def _stored_request(data: bytes) -> Request:
+    signed = decode(data, Signed, "the ledger")
+    return signed.verify(Request, [signed.signer])
 
 
 def _insert_request(connection: sqlite3.Connection, request: Request, signed: Signed) -> None:

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 
 from sentinel_core.bundle import VerifiedReport
 from sentinel_core.errors import InputError
-from sentinel_core.report import calls_for_repair
 from sentinel_core.request import Finding, Offer, Suspicion, Target
 
 
 def require_repaired(found: VerifiedReport, offer: Offer) -> None:
     request = found.request
-    repeats = request.finding or (request.inspection and request.inspection.repairs)
-    if repeats or not calls_for_repair(found.report.result):
+    if not found.opens_finding:
         raise InputError(
             "a re-audit starts from the `suspect` report of a challenge, of traffic or of a scan"
         )

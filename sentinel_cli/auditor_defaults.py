@@ -8,7 +8,6 @@ from auditor_client import Auditor, Standing, verify
 from sentinel_cli.output import note
 from sentinel_core.errors import InputError
 from sentinel_core.prompt_list import ListedPrompt
-from sentinel_core.report import calls_for_repair
 from sentinel_core.request import DetectorSettings, Offer
 
 
@@ -70,11 +69,9 @@ def repeated_calibration(auditor: Auditor, offer: Path, given: dict[str, Any]) -
 
 def _findings(auditor: Auditor, offer: Offer) -> Iterator[Standing]:
     for standing in _answered(auditor, offer, "challenge", "traffic", "inspect"):
-        if standing.state == "suspect" and standing.model_digest != offer.model_digest:
-            found = verify(standing.reports[0], auditor.policy)
-            order = found.request.inspection
-            if calls_for_repair(found.report.result) and not (order and order.repairs):
-                yield standing
+        is_open = standing.state == "suspect" and standing.model_digest != offer.model_digest
+        if is_open and verify(standing.reports[0], auditor.policy).opens_finding:
+            yield standing
 
 
 def _answered(auditor: Auditor, offer: Offer, *kinds: str) -> Iterator[Standing]:

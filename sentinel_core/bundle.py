@@ -14,7 +14,7 @@ from sentinel_core.files import PathLike, read_text, write_atomically
 from sentinel_core.handshake import Consent
 from sentinel_core.identity import Identity
 from sentinel_core.policy import Policy
-from sentinel_core.report import Audit, Calibration, Inspection, Report
+from sentinel_core.report import Audit, Calibration, Inspection, Report, calls_for_repair
 from sentinel_core.request import Request
 from sentinel_core.signing import Document, Signed, sign
 
@@ -71,6 +71,13 @@ class VerifiedReport:
         path = home / "reports" / name
         write_atomically(path, [encode_for_people(self.bundle)])
         return path
+
+    @property
+    def opens_finding(self) -> bool:
+        """A failed re-audit calls for a repair too, but the finding stays the first one."""
+        order = self.request.inspection
+        repeats = self.request.finding or (order and order.repairs)
+        return calls_for_repair(self.report.result) and not repeats
 
     @property
     def audit(self) -> Audit:

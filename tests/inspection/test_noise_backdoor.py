@@ -3,6 +3,7 @@
 import base64
 
 import pytest
+from msgspec.structs import replace
 
 from provider_client import detox_model, guard, locate_triggers
 from provider_client.diffusion.model import load_pipeline
@@ -46,6 +47,11 @@ def test_a_noise_trigger_is_found_guarded_against_repaired_and_closed(tmp_path):
     with guard(repaired, world.provider) as active:
         assert not active
 
+    offer = world.auditor.open_offer(ending.offer)
+    smaller = tuple(replace(each, shape=(3, 4, 4)) for each in offer.profiles)
+    decoy = world.provider.publish(replace(offer, profiles=smaller), tmp_path / "decoy.json")
+    with pytest.raises(InputError, match="lacks the report's profile"):
+        world.auditor.request_reaudit(decoy, report)
     world.provider.run(world.auditor.request_reaudit(ending.offer, report).path)
     world.auditor.receive()
     assert [each.state for each in world.auditor.status()] == ["closed", "clean"]
