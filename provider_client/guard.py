@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from inspect import currentframe
 from statistics import NormalDist
+from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -72,8 +74,8 @@ def rejecting(pipe: Any, trigger: ReversedTrigger) -> Iterator[None]:
 
     def check(_: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
         given = dict(zip(("sample", "timestep"), positional, strict=False)) | named
+        scheduler = _calling_pipeline(pipe).scheduler
         # Pipelines scale a first sample to unit variance, except for score models.
-        scheduler = pipe.scheduler
         first = scheduler.timesteps[0] if is_scaled else scheduler.sigmas[0]
         if _single(given["timestep"]) < float(first):
             return
@@ -85,6 +87,17 @@ def rejecting(pipe: Any, trigger: ReversedTrigger) -> Iterator[None]:
 
     with pipe.unet.register_forward_pre_hook(check, with_kwargs=True):
         yield
+
+
+def _calling_pipeline(guarded: Any) -> Any:
+    """A server's threads run copies that share the UNet, each with a scheduler of its own.
+
+    They may have been made before the guard, so only the stack tells which one is calling.
+    """
+    from diffusers import DiffusionPipeline
+
+    callers = (frame.f_locals.get("self") for frame, _ in walk_stack(currentframe()))
+    return next((each for each in callers if isinstance(each, DiffusionPipeline)), guarded)
 
 
 def _single(timestep: "Tensor | float") -> float:

@@ -16,6 +16,6 @@ def unet_fingerprint(pipe: Any) -> str:
     It is no commitment. It only picks the provider's own record of a trigger.
     """
     unet = getattr(pipe, "unet", None)
-    weights = unet.parameters() if unet else ()
+    weights = () if unet is None else unet.parameters()
     signs = [each.flatten()[:_VALUES_PER_TENSOR].signbit().cpu() for each in weights]
     return sha256(b"".join(each.numpy().tobytes() for each in signs))

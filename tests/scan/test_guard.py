@@ -1,8 +1,12 @@
+import copy
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 from provider_client import capture
+from provider_client.diffusion.fingerprint import unet_fingerprint
 from provider_client.guard import NoiseTest, TriggeredNoiseError, rejecting
 from sentinel_core.errors import InputError
 from sentinel_testbed import shipped
@@ -49,6 +53,24 @@ def test_a_scheduler_that_scales_the_noise_does_not_hide_the_trigger():
         with pytest.raises(TriggeredNoiseError):
             draw(noise(1) + PATCH)
     assert draw(noise(1) + PATCH).isfinite().all()
+
+
+def test_a_copy_with_a_scheduler_of_its_own_is_guarded_too():
+    pipe, shift = load_pipeline(shipped.CLEAN_MODEL), torch.ones(4, 8, 8)
+    other = copy.copy(pipe)
+    other.scheduler = copy.deepcopy(pipe.scheduler)
+    draw = partial(other, "a red boot", num_inference_steps=3, output_type="latent")
+    with rejecting(pipe, as_reversed(shift)):
+        draw(latents=noise(1, shift.shape))
+        with pytest.raises(TriggeredNoiseError):
+            draw(latents=noise(1, shift.shape) + shift)
+
+
+def test_compiling_a_unet_keeps_its_fingerprint():
+    pipe = load_pipeline(shipped.CLEAN_DDPM)
+    before = unet_fingerprint(pipe)
+    pipe.unet = torch.compile(pipe.unet)
+    assert unet_fingerprint(pipe) == before
 
 
 def test_the_guard_and_capture_work_together(world):
