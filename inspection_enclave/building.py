@@ -21,7 +21,8 @@ from sentinel_core.profile import Sampler
 from sentinel_diffusion.contents import TOKENIZER_SETTINGS
 
 _MAX_LAYERS = 20_000
-_MAX_TOKEN = 1_000_000
+# Of tokens, and of anything else that a config counts.
+_MAX_COUNT = 1_000_000
 _MAX_DERIVED_BYTES = 256 * MIB
 # Far above any real count of steps, tokens or pixels along a side.
 _MAX_SETTING = 100_000
@@ -29,6 +30,9 @@ _MAX_SETTING = 100_000
 
 def require_fit(network: Network, tensors: Mapping[str, torch.Tensor]) -> None:
     """Allocates nothing: a few bytes of config can describe a network of any size."""
+    # diffusers makes lists as long as its counts before it makes the first layer.
+    if any(isinstance(each, int) and each > _MAX_COUNT for each in _leaves(network.config)):
+        raise InputError(f"its config has a number above {_MAX_COUNT}")
     with torch.device("meta"), _few_layers():
         outline = _construct(network)
     expected = outline.state_dict()
@@ -55,8 +59,8 @@ def build_tokenizer(tokenizer: Tokenizer) -> Any:
     vocabulary = described["backend"]["model"].get("vocab", ())
     ids = [each["id"] for each in described["backend"].get("added_tokens", ())]
     # The library allocates for every id below the largest.
-    if max([0, *ids, *(vocabulary.values() if isinstance(vocabulary, dict) else ())]) > _MAX_TOKEN:
-        raise InputError(f"it has a token id above {_MAX_TOKEN}")
+    if max([0, *ids, *(vocabulary.values() if isinstance(vocabulary, dict) else ())]) > _MAX_COUNT:
+        raise InputError(f"it has a token id above {_MAX_COUNT}")
     backend = tokenizers.Tokenizer.from_str(json.dumps(described["backend"]))
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
 

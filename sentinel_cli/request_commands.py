@@ -175,7 +175,7 @@ def inspect(
     ] = None,
     samples: Annotated[int | None, typer.Option(help="Logs to replay. Default: 128.")] = None,
     steps: Annotated[
-        int | None, typer.Option(help="To recompute in each. Default: 5 or more.")
+        int | None, typer.Option(help="To recompute in each. Default: 6 or more.")
     ] = None,
     profile: ProfileNumber = None,
     days: Days = None,

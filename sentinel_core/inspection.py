@@ -16,8 +16,9 @@ from sentinel_core.profile import Profile
 from sentinel_core.scan import ScanSettings
 
 DEFAULT_REPLAY_SAMPLES = 128
-_DEFAULT_CHECKS = 640
-_LEAST_DEFAULT_STEPS = 5
+_DEFAULT_CHECKS = 768
+# Of the 31 steps that a usual run logs, no six in a row then go unchecked.
+_LEAST_DEFAULT_STEPS = 6
 
 
 def default_steps(drawn: int) -> int:
@@ -58,15 +59,19 @@ class InspectionOrder(Record, frozen=True, kw_only=True):
         return int.from_bytes(self._random(purpose)[:4])
 
     def drawn_samples(self, positions: Iterable[int]) -> list[int]:
-        return self._draw("sample", positions, self.replay.samples if self.replay else 0)
+        shuffled = sorted(positions, key=lambda each: self._random(f"sample {each}"))
+        return sorted(shuffled[: self.replay.samples if self.replay else 0])
 
     def drawn_steps(self, position: int, calls: int) -> list[int]:
-        """The first step decides most of an image, so it is always among them."""
-        others = self.replay.steps - 1 if self.replay else 0
-        return [0, *self._draw(f"step of {position}", range(1, calls), others)]
+        """The first step decides most of an image, so it is always among them.
 
-    def _draw(self, purpose: str, choices: Iterable[int], count: int) -> list[int]:
-        return sorted(sorted(choices, key=lambda each: self._random(f"{purpose} {each}"))[:count])
+        The others are evenly spaced from a random offset. Each is as likely as in a free draw, and
+        a run of forged steps cannot fall between two of them unless it is shorter than the gap.
+        """
+        later = calls - 1
+        count = min(self.replay.steps - 1, later) if self.replay else 0
+        offset = int.from_bytes(self._random(f"steps of {position}")) % max(1, later)
+        return [0, *(1 + (offset + index * later) // count for index in range(count))]
 
     def _random(self, purpose: str) -> bytes:
         return hmac.digest(bytes.fromhex(self.nonce), purpose.encode(), "sha256")

@@ -17,6 +17,9 @@ from torch import Tensor
 from sentinel_diffusion.interception import intercepted
 from sentinel_diffusion.schedule import STEP_ARGUMENTS
 
+# FLUX counts four neighbouring values as channels.
+_PACKING = 4
+
 
 class _Enough(Exception):
     """Ends the run with its log."""
@@ -61,7 +64,9 @@ _current: ContextVar[Retrace] = ContextVar("retrace")
 
 def retrace(pipe: Any, arguments: Mapping[str, Any], trace: Retrace) -> Retrace:
     scheduler = pipe.scheduler
-    denoiser = getattr(pipe, "unet", None) or pipe.transformer
+    denoiser = pipe.unet if hasattr(pipe, "unet") else pipe.transformer
+    if _noise_values(pipe, denoiser, arguments) > _PACKING * trace.logged_samples[0].numel():
+        raise ValueError("the pipeline would draw far more noise than the log holds")
     scaling = {"scale_model_input": _scale} if hasattr(scheduler, "scale_model_input") else {}
     with ExitStack() as stack, suppress(_Enough):
         stack.callback(_current.reset, _current.set(trace))
@@ -69,6 +74,16 @@ def retrace(pipe: Any, arguments: Mapping[str, Any], trace: Retrace) -> Retrace:
         stack.enter_context(intercepted(denoiser, forward=_denoise))
         pipe(**arguments)
     return trace
+
+
+def _noise_values(pipe: Any, denoiser: Any, arguments: Mapping[str, Any]) -> int:
+    usual = getattr(pipe, "default_sample_size", None) or denoiser.config.sample_size
+    sides = zip(
+        ("height", "width"), (usual, usual) if isinstance(usual, int) else usual, strict=True
+    )
+    scale = getattr(pipe, "vae_scale_factor", 1)
+    height, width = (arguments.get(name, 0) // scale or side for name, side in sides)
+    return int(denoiser.config.in_channels * height * width)
 
 
 def _scale(original: Callable[..., Any], scheduler: Any, /, sample: Tensor, *args: Any) -> Any:

@@ -78,3 +78,12 @@ def test_each_sampler_follows_its_own_log_and_no_other_seeds(scheduler):
 
     assert (outcome(7, True), outcome(8, True)) == ("matched", "mismatched")
     assert outcome(None, False) == "matched"
+
+
+def test_a_config_cannot_make_a_replay_draw_endless_noise():
+    pipe, trial = pipelines.tiny_ddpm(), Trial("", 1)
+    profile = Model(pipe).probe(num_inference_steps=4)
+    (log,) = logs_from(pipe, profile, [trial])
+    pipe.unet.register_to_config(sample_size=1000)
+    with pytest.raises(ValueError, match="far more noise"):
+        compare(pipe, profile, profile.sampler, Subject(log, {}, 1, True, [0]), 0)

@@ -91,6 +91,23 @@ def test_honest_logs_pass_and_the_report_counts_the_checks(world):
     assert replayed.escape_chance < replayed.escape_chance_one_step < 1
 
 
+def test_a_scan_of_a_decoy_profile_does_not_stand_for_the_audited_one(world):
+    report = world.audit(PROMPTS[:1])
+    offer = world.auditor.open_offer(world.offer)
+    (served,) = offer.profiles
+    decoy = replace(served, shape=(4, 4, 4))
+    world.provider.publish(replace(offer, profiles=(decoy, served)), world.offer)
+    first = world.auditor.request_inspection(world.offer)
+    assert first.request.inspection.profile == decoy
+    world.provider.run(first.path, world.model)
+    world.auditor.receive()
+
+    order = world.auditor.request_inspection(world.offer, report).request.inspection
+    assert (order.profile, order.scan is not None) == (served, True)
+    again = world.auditor.request_inspection(world.offer, report, profile=1).request.inspection
+    assert again.scan is None
+
+
 def test_a_mismatch_voids_the_audit_and_starts_no_repair(world, pipe):
     report = world.audit(PROMPTS[:2], forgeries(pipe)["on_a_seed_of_its_choice"])
     answer = world.replay(report)
@@ -197,9 +214,11 @@ def test_the_nonce_alone_decides_the_draw(world):
     draws = [each.inspection.drawn_samples(range(1000)) for each in (one, one, other)]
     assert draws[0] == draws[1] != draws[2]
     assert len(set(draws[0])) == 128
-    steps = {tuple(one.inspection.drawn_steps(position, 31)) for position in range(50)}
-    assert {step for each in steps for step in each} == set(range(31))
-    assert all(each[0] == 0 and len(set(each)) == 8 for each in steps)
+    steps = np.array([one.inspection.drawn_steps(position, 31) for position in range(3000)])
+    shares = np.bincount(steps.flatten()) / len(steps)
+    assert shares == pytest.approx([1] + [7 / 30] * 30, abs=0.05)
+    assert set(np.diff(steps[:, 1:]).flatten()) == {4, 5}
+    assert one.inspection.drawn_steps(0, 4) == [0, 1, 2, 3]
 
 
 def test_the_escape_chance_is_that_of_the_draw():

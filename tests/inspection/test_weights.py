@@ -105,6 +105,8 @@ def test_a_false_description_is_refused_before_it_costs_memory(unet, changes, ca
 def test_a_config_cannot_ask_for_endless_layers(unet, monkeypatch):
     monkeypatch.setattr("inspection_enclave.building._MAX_LAYERS", 500)
     with pytest.raises(InputError, match="more than 500 layers"):
+        crafted(unet, config={"layers_per_block": 10**5})
+    with pytest.raises(InputError, match="a number above"):
         crafted(unet, config={"layers_per_block": 10**9})
 
 
