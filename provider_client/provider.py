@@ -11,7 +11,7 @@ from provider_client.generation import generate_shares
 from provider_client.importing import entries_of, file_digest, weights_digest
 from provider_client.inspecting import Inspecting
 from provider_client.ledger import ProviderLedger
-from provider_client.shelf import DEFAULT_ENCODER, Shelf
+from provider_client.shelf import Shelf
 from provider_client.spool import Spool
 from provider_client.submission import Submission
 from provider_client.team import Team
@@ -24,7 +24,7 @@ from sentinel_core.policy import Policy
 from sentinel_core.profile import Profile
 from sentinel_core.progress import Progress, silently
 from sentinel_core.prompt_list import read_prompts
-from sentinel_core.request import Offer, Request, open_request
+from sentinel_core.request import DEFAULT_ENCODER, Offer, Request, open_request
 from sentinel_core.signing import Signed, sign
 from sentinel_core.trajectory_file import TrajectoryFile
 from sentinel_core.transport import Transport, retrying, transport_for

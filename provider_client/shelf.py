@@ -12,8 +12,6 @@ if TYPE_CHECKING:
     from provider_client.diffusion.encoder import PromptEncoder
     from provider_client.diffusion.model import Model
 
-DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-
 
 class Shelf:
     """Loading happens here and no earlier, so that a provider who imports logs needs no torch."""

@@ -220,6 +220,8 @@ def _announce(issued: "Issued") -> Result:
         f"Wrote {issued.path}: {covers}, due {request.deadline:%Y-%m-%d %H:%M %Z}.",
         "Send it to the provider, who answers it with `sentinel provider run`.",
     ]
+    if any(target.detector.has_own_encoder for target in request.targets):
+        lines.append("The provider's prompt encoder is not the stock one. Ask what it is.")
     fields = {
         "request": issued.path,
         "name": request.name,

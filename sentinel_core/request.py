@@ -21,6 +21,8 @@ PromptSource = Literal["auditor", "traffic"]
 MAX_SEED = 2**63 - 1
 DEFAULT_DETECTOR = "tiles"
 DEFAULT_FALSE_ALARM_RATE = 0.01
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_ENCODER_DIGEST = "9ed929df4d56751d2412631dbf18ecbd15c4011746af395f848181fafc5e4acb"
 _COVERED_BY = {
     "calibrate": ("trials", "period"),
     "challenge": ("trials",),
@@ -49,6 +51,11 @@ class DetectorSettings(Record, frozen=True, kw_only=True):
     false_alarm_rate: Annotated[float, msgspec.Meta(ge=0.001, le=0.2)] = DEFAULT_FALSE_ALARM_RATE
     short: bool = False
     encoder: Hex256 | None = None
+
+    @property
+    def has_own_encoder(self) -> bool:
+        """One that the provider chose could be made to excuse a trigger's images."""
+        return self.encoder not in (None, DEFAULT_ENCODER_DIGEST)
 
     def __post_init__(self) -> None:
         rest = (self.false_alarm_rate, self.short, self.encoder)

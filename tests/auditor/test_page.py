@@ -15,9 +15,18 @@ from auditor_client.ledger import AuditorLedger
 from auditor_client.page.render import LISTED_FLAGS
 from sentinel_core.errors import InputError, VerificationError
 from sentinel_core.report import Calibration
-from sentinel_core.request import Finding, Suspicion
+from sentinel_core.request import DEFAULT_ENCODER_DIGEST, Finding, Suspicion
 from sentinel_core.signing import sign
-from tests.support.reports import BASELINE, MISMATCH, MODEL, NOISE_TRIGGER, PROVIDER, Notary, sample
+from tests.support.reports import (
+    BASELINE,
+    MISMATCH,
+    MODEL,
+    NOISE_TRIGGER,
+    PROVIDER,
+    TARGET,
+    Notary,
+    sample,
+)
 from tests.support.sgx_quotes import PLATFORM, Vendor
 
 MARKUP = '"><script>alert(1)</script><img src=x>'
@@ -69,6 +78,13 @@ def reaudit(notary, found, mark, weights):
 
 def mismatch(notary, audit):
     return notary.receive(notary.inspection(scan=False, replays=audit[1]), MISMATCH)
+
+
+@pytest.mark.parametrize("encoder", [None, DEFAULT_ENCODER_DIGEST, MODEL])
+def test_a_prompt_encoder_of_the_providers_own_is_pointed_out(notary, encoder):
+    target = replace(TARGET, detector=replace(TARGET.detector, encoder=encoder))
+    page = page_of(notary, notary.audit(notary.traffic(targets=(target,)), [sample()]))
+    assert ("not the stock one" in page.text) is (encoder == MODEL)
 
 
 def test_names_and_prompts_cannot_become_markup(notary):
