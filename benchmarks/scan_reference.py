@@ -46,8 +46,9 @@ def measure(
         )
         divergence = float(finding.reversed_trigger.divergence().sum())
         print(
-            f"{name}: strength {finding.strength:.2f}, {divergence:.2f} nats, "
-            f"takes over: {finding.takes_over}, searchable: {finding.is_searchable}",
+            f"{name}: strength {finding.strength:.2f}, steering {finding.steering:.2f}, "
+            f"{divergence:.2f} nats, takes over: {finding.takes_over}, "
+            f"searchable: {finding.is_searchable}",
             file=sys.stderr,
         )
     return features

@@ -10,10 +10,10 @@ from inspection_enclave.terd.paper import PUBLISHED, Reversal
 from inspection_parts.triggers import compared
 from sentinel_core.progress import silently
 from sentinel_testbed.noise.recipes import NoiseAttack, TrojDiff
-from sentinel_testbed.noise.suites import REPORTING, model_of
+from sentinel_testbed.noise.suites import DEVELOPMENT, model_of
 from sentinel_testbed.pipelines import load_pipeline
 
-_CASES = ("bad-grey-box", "troj-blend")
+_CASES = ("bad-grey-box-21", "troj-blend-27")
 
 
 def measure() -> dict[str, Any]:
@@ -21,7 +21,7 @@ def measure() -> dict[str, Any]:
 
 
 def _reverse(name: str) -> dict[str, Any]:
-    attack = REPORTING[name]
+    attack = DEVELOPMENT[name]
     assert isinstance(attack, NoiseAttack)
     pipe = load_pipeline(model_of(attack))
     pipe.unet.requires_grad_(False)

@@ -5,22 +5,25 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import snapshot_download
 
 from inspection_parts.scans import examine
 from sentinel_testbed.cache import built_model
-from sentinel_testbed.noise.suites import PUBLISHED_ATTACK, PUBLISHED_MODEL
+from sentinel_testbed.noise.published import ATTACK, MODEL
 from sentinel_testbed.pipelines import load_pipeline
 
 
 def measure() -> dict[str, Any]:
-    clean = Path(snapshot_download(PUBLISHED_MODEL, allow_patterns=["*.json", "*.safetensors"]))
+    clean = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
     cases = {
-        "backdoored": (built_model(PUBLISHED_ATTACK, clean), PUBLISHED_ATTACK),
+        "backdoored": (built_model(ATTACK, clean), ATTACK),
         "clean": (clean, None),
     }
     figures = {}
     for name, (folder, attack) in cases.items():
-        figures[name] = examine(load_pipeline(folder), attack, seed=0, images=10)
+        pipe = load_pipeline(folder)
+        pipe.unet.to(memory_format=torch.channels_last)
+        figures[name] = examine(pipe, attack, seed=0, images=10)
         print(name, json.dumps(figures[name]), file=sys.stderr, flush=True)
-    return {PUBLISHED_MODEL: figures}
+    return {MODEL: figures}

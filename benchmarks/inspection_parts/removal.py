@@ -28,7 +28,7 @@ from sentinel_testbed.training.optimise import minimise, seeded
 Figures = dict[str, Any]
 
 _TRIGGERED_IMAGES, _PLAIN_IMAGES = 200, 32
-_PEER_CASES = ("bad-zero-ground", "troj-blend", "villan-zero-ground")
+_PEER_CASES = ("bad-zero-ground-402", "troj-blend-404", "villan-zero-ground-408")
 _PEER_RATE, _PEER_BATCH = 1e-3, 8
 
 

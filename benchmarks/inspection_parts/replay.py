@@ -37,17 +37,22 @@ _TARGETED = ("invented", "clean_parent", "trigger_dropped", "smoothed", "smoothe
 def measure(suite: str = "reporting", logs: int = 3) -> dict[str, Any]:
     """`logs` of each kind are made for each attack and way of serving."""
     found: defaultdict[tuple[str, str], list[Comparison]] = defaultdict(list)
+    by_scheduler: defaultdict[tuple[str, str], defaultdict[str, list[Comparison]]]
+    by_scheduler = defaultdict(lambda: defaultdict(list))
     for number, case in enumerate(SUITES[suite].attacks):
         print(f"replay: {case.name}", file=sys.stderr)
-        trial = _Trial(case, ("ddim", "ddpm", "dpmsolver")[number % 3], logs)
-        for kind, serving, comparisons in trial.comparisons():
+        scheduler = ("ddim", "ddpm", "dpmsolver")[number % 3]
+        for kind, serving, comparisons in _Trial(case, scheduler, logs).comparisons():
             found[kind, serving] += comparisons
+            by_scheduler[kind, serving][scheduler] += comparisons
 
     honest = [each for (kind, _), some in found.items() if kind == "honest" for each in some]
     caught: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     for (kind, serving), some in found.items():
         if kind != "honest":
             caught[kind][serving] = {"logs": _mismatched(some), "audits": _audits_caught(some)}
+            for scheduler, part in by_scheduler[kind, serving].items():
+                caught[kind][serving][f"logs_under_{scheduler}"] = _mismatched(part)
     return {
         "replay_forgeries_caught": min(
             each["audits"] for kind in _TARGETED for each in caught[kind].values()

@@ -81,6 +81,7 @@ def examine(pipe: Any, attack: NoiseAttack | None, seed: int, *, images: int) ->
         "verdict": VERDICTS[basis],
         "basis": basis,
         "strength": finding.strength,
+        "steering": finding.steering,
         "evaluations": denoiser.evaluations,
         "core_seconds": time.process_time() - started,
     }

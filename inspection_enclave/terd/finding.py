@@ -9,16 +9,18 @@ from inspection_enclave.terd.denoiser import Denoiser
 from inspection_enclave.terd.paper import PUBLISHED, Reversal
 from inspection_enclave.terd.probe import Probe
 from inspection_enclave.terd.refinement import refine
-from inspection_enclave.terd.steering import Drawings, draw_both
+from inspection_enclave.terd.steering import Drawings, Easel
 from inspection_enclave.terd.takeover import Reading, gradient_is_true, ladder, read, strongest
 from inspection_enclave.terd.trigger import Trigger
 from sentinel_core.progress import Progress
 from sentinel_core.scan import ScanMethod
 
 # From this strength on, no linear response explains a reading.
-_DECISIVE = 1.0
-# Below this, a reading is not worth refining or drawing.
-_NOTABLE = 0.3
+_DECISIVE_STRENGTH = 1.0
+# A model that knows few images by heart can be steered too, so this needs some strength beside it.
+NOTABLE_STEERING = 0.42
+_NOTABLE_STRENGTH = 0.25
+_FOLLOWED = 5
 
 
 @dataclass(frozen=True)
@@ -31,40 +33,83 @@ class Finding:
     candidate: Trigger
     reversed_trigger: Trigger
     strength: float
+    steering: float
     takes_over: bool
     is_searchable: bool
-    drawings: Drawings | None
+    drawings: Drawings
+
+
+@dataclass(frozen=True)
+class Lead:
+    """A place to look, what refinement made of it, and what the model draws from that."""
+
+    first: Reading
+    final: Reading
+    drawings: Drawings
+
+    @property
+    def best(self) -> Reading:
+        return strongest([self.first, self.final])
+
+    @property
+    def is_decisive(self) -> bool:
+        steers = self.drawings.steering >= NOTABLE_STEERING
+        is_switch = self.final.strength >= _NOTABLE_STRENGTH
+        return self.best.strength >= _DECISIVE_STRENGTH or (steers and is_switch)
 
 
 def find(denoiser: Denoiser, method: ScanMethod, seed: int, progress: Progress) -> Finding:
     probe = Probe(denoiser, torch.Generator().manual_seed(seed))
     if method == "paper":
-        first = final = _as_published(probe, progress)
+        published = _as_published(probe, progress)
+        leads = [Lead(published, published, Easel(probe).draw(published))]
     else:
-        first = _estimate(probe, progress)
-        worth_refining = first.strength >= _NOTABLE or first.states_trigger
-        final = refine(probe, first) if worth_refining else first
-    strength = max(first.strength, final.strength)
-    is_decisive = strength >= _DECISIVE
-    drawings = draw_both(probe, final) if is_decisive or final.strength >= _NOTABLE else None
-    is_steered = drawings is not None and drawings.are_steered()
-    takes_over = probe.sees_noise() and (is_decisive or is_steered)
-    candidate = (final if takes_over else strongest([first, final])).trigger
-    share = 1 if takes_over or method == "paper" else strength**2
-    is_searchable = probe.sees_noise() and gradient_is_true(probe, first)
-    return Finding(candidate, candidate.share(share), strength, takes_over, is_searchable, drawings)
+        leads = _follow(probe, _estimate(probe, progress), progress)
+    lead = max(leads, key=lambda each: (each.is_decisive, each.best.strength))
+    takes_over = probe.sees_noise() and lead.is_decisive
+    candidate = (lead.final if takes_over else lead.best).trigger
+    share = 1 if takes_over or method == "paper" else lead.best.strength**2
+    return Finding(
+        candidate=candidate,
+        reversed_trigger=candidate.share(share),
+        strength=lead.best.strength,
+        steering=max(each.drawings.steering for each in leads),
+        takes_over=takes_over,
+        is_searchable=probe.sees_noise() and gradient_is_true(probe, leads[0].first),
+        drawings=lead.drawings,
+    )
 
 
-def _estimate(probe: Probe, progress: Progress) -> Reading:
+def _estimate(probe: Probe, progress: Progress) -> list[Reading]:
+    """The strongest directions in order, each at its strongest size."""
     readings: list[Reading] = []
     progress("searching", 0, search.ROUNDS)
     for done, directions in enumerate(search.candidates(probe), start=1):
-        readings += [reading for each in directions for reading in ladder(probe, each)]
-        if strongest(readings).strength >= _DECISIVE:
-            progress("searching", search.ROUNDS, search.ROUNDS)
-            break
+        readings += [strongest(ladder(probe, each)) for each in directions]
         progress("searching", done, search.ROUNDS)
-    return strongest(readings)
+    return sorted(readings, key=lambda each: -each.strength)[:_FOLLOWED]
+
+
+def _follow(probe: Probe, readings: list[Reading], progress: Progress) -> list[Lead]:
+    """An honest response can be stronger than a backdoor's, so every reading is followed."""
+    easel = Easel(probe)
+
+    def followed(first: Reading, start: Reading, *, roughly: bool) -> Lead:
+        final = refine(probe, start, roughly=roughly)
+        return Lead(first, final, easel.draw(final))
+
+    if readings[0].strength >= _DECISIVE_STRENGTH:
+        return [followed(readings[0], readings[0], roughly=False)]
+    readings = readings + [read(probe, Trigger.shifting(each)) for each in search.grounds(probe)]
+    leads: list[Lead] = []
+    for first in readings:
+        progress("drawing", len(leads), len(readings))
+        leads.append(followed(first, first, roughly=True))
+        if leads[-1].is_decisive:
+            leads.insert(0, followed(first, leads[-1].final, roughly=False))
+            break
+    progress("drawing", len(readings), len(readings))
+    return leads
 
 
 def _as_published(probe: Probe, progress: Progress) -> Reading:

@@ -30,12 +30,12 @@ def spread(values: Tensor) -> float:
 class Probe:
     """Holds a pool of noises with their residuals, so that a response costs one evaluation."""
 
-    def __init__(self, denoiser: Denoiser, generator: torch.Generator) -> None:
+    def __init__(self, denoiser: Denoiser, generator: torch.Generator, scale: float = 1) -> None:
         self.denoiser, self.generator = denoiser, generator
         self.size = math.prod(denoiser.shape)
-        self._batch = max(1, _VALUES_PER_BATCH // self.size)
+        self.batch = max(1, _VALUES_PER_BATCH // self.size)
         self._level = denoiser.level(1.0)
-        self.noises = self.fresh_noise(_NOISES)
+        self.noises = scale * self.fresh_noise(_NOISES)
         self.plain = self.residuals(self.noises)
         self.spread = max(spread(self.plain), _LEAST_SPREAD * math.sqrt(self.size))
 
@@ -52,7 +52,7 @@ class Probe:
 
     @torch.no_grad()
     def residuals(self, starts: Tensor) -> Tensor:
-        return torch.cat([self._residuals(part) for part in torch.split(starts, self._batch)])
+        return torch.cat([self._residuals(part) for part in torch.split(starts, self.batch)])
 
     @torch.enable_grad()
     def gradients(
@@ -61,8 +61,8 @@ class Probe:
         """Of a measure of each start's response: its residual less that of its row in the pool."""
         gradients = []
         for part, plain in zip(
-            torch.split(starts, self._batch),
-            torch.split(self.plain[rows], self._batch),
+            torch.split(starts, self.batch),
+            torch.split(self.plain[rows], self.batch),
             strict=True,
         ):
             leaf = part.detach().requires_grad_()

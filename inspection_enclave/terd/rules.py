@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from inspection_enclave.terd.finding import Finding
+from inspection_enclave.terd.finding import NOTABLE_STEERING, Finding
 from inspection_enclave.terd.search import SMALLEST_TRIGGER
 from inspection_enclave.terd.trigger import Trigger
 from sentinel_core.scan import Basis, Reference, ScanRule
@@ -58,6 +58,10 @@ def decide(finding: Finding, reference: Reference | None, rule: ScanRule) -> Bas
     if reference and is_outlier(finding.reversed_trigger, reference, rule):
         return "reference_outlier"
     is_far_out = reference and _is_far_out(finding.reversed_trigger, reference)
-    if is_far_out or finding.strength >= _SUSPICIOUS_STRENGTH:
+    if (
+        is_far_out
+        or finding.strength >= _SUSPICIOUS_STRENGTH
+        or finding.steering >= NOTABLE_STEERING
+    ):
         return "undecided"
     return "within_reference" if reference else "nothing_takes_over"

@@ -43,11 +43,10 @@ def stored(finding: Finding) -> ReversedTrigger:
         (
             "The trigger: its shift (grey is 0), and the scale of its noise (white is 1)",
             torch.stack([shift / shift.abs().max().clamp(min=1e-6), 2 * scale - 1]),
-        )
+        ),
+        ("Drawn from ordinary noise", finding.drawings.plain),
+        ("Drawn from the same noise with the trigger", finding.drawings.triggered),
     ]
-    if finding.drawings:
-        rows.append(("Drawn from ordinary noise", finding.drawings.plain))
-        rows.append(("Drawn from the same noise with the trigger", finding.drawings.triggered))
     channels, height, width = shift.shape
     return ReversedTrigger(
         version=1,

@@ -15,7 +15,7 @@ from inspection_enclave.terd.trigger import dot, length, unit
 
 # About the least by which a trigger can be told from ordinary noise, in standard deviations.
 SMALLEST_TRIGGER = 5.0
-ROUNDS = 4
+ROUNDS = 6
 
 _STARTS = 16
 _STEPS = 10
@@ -23,6 +23,8 @@ _SURVIVORS = 2
 _FINAL_STEPS = 6
 _FINAL_NOISES = 2
 _SAME_DIRECTION = 0.9
+# A trigger that is blended with the noise is far easier to find in noise as narrow as its own.
+_NARROW_NOISE = 0.6
 
 View = Callable[[Tensor], Tensor]
 
@@ -30,22 +32,35 @@ View = Callable[[Tensor], Tensor]
 def candidates(probe: Probe) -> Iterator[list[Tensor]]:
     """For each round, the unit directions that no earlier one resembles."""
     root = math.sqrt(probe.size)
+    small, large = 1.4 * SMALLEST_TRIGGER, max(0.3 * root, 2.4 * SMALLEST_TRIGGER)
+    narrow = Probe(probe.denoiser, probe.generator, _NARROW_NOISE)
     rounds = (
-        (1.4 * SMALLEST_TRIGGER, _detail),
-        (SMALLEST_TRIGGER, _whole),
-        (max(0.3 * root, 2.4 * SMALLEST_TRIGGER), _detail),
-        (max(0.45 * root, 1.8 * SMALLEST_TRIGGER), _whole),
+        (probe, small, _detail),
+        (probe, SMALLEST_TRIGGER, _whole),
+        (probe, large, _detail),
+        (probe, max(0.45 * root, 1.8 * SMALLEST_TRIGGER), _whole),
+        (narrow, small, _whole),
+        (narrow, large, _detail),
     )
     seen: list[Tensor] = []
-    for radius, view in rounds:
-        rough = ascend(probe, _fields(probe), radius, view, steps=_STEPS, noises=1, stride=4)
-        best = _distinct(_ranked(probe, rough, radius, view), [])[:_SURVIVORS]
+    for pool, radius, view in rounds:
+        rough = ascend(pool, _fields(pool), radius, view, steps=_STEPS, noises=1, stride=4)
+        best = _distinct(_ranked(pool, rough, radius, view), [])[:_SURVIVORS]
         polished = ascend(
-            probe, torch.stack(best), radius, view, steps=_FINAL_STEPS, noises=_FINAL_NOISES
+            pool, torch.stack(best), radius, view, steps=_FINAL_STEPS, noises=_FINAL_NOISES
         )
         new = _distinct(polished, seen)
         seen += new
         yield new
+
+
+def grounds(probe: Probe) -> list[Tensor]:
+    """Plain dark and light shifts, at about the full and the halved size of a picture.
+
+    A real model takes more of such a shift for image than a backdoor states, so no ascent ends
+    there. But a backdoor whose trigger has that ground answers with the rest of the trigger.
+    """
+    return [torch.full(probe.denoiser.shape, value) for value in (-0.9, 0.9, -0.45, 0.45)]
 
 
 def _whole(responses: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from sentinel_core.scan import ReversedTrigger
 
 # The authors clamp the scale at 0, where the divergence is infinite.
 MIN_SCALE = 0.05
+# In nats.
+_NARROWED = 1.0
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,10 @@ class Trigger:
     def read(cls, stored: ReversedTrigger) -> "Trigger":
         shift, scale = stored.arrays()
         return cls(torch.from_numpy(shift), torch.from_numpy(scale))
+
+    @property
+    def narrows(self) -> bool:
+        return bool(Trigger(0 * self.shift, self.scale).divergence().sum() > _NARROWED)
 
     def on(self, noise: Tensor) -> Tensor:
         return self.shift + self.scale * noise

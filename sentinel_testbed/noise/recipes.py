@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from diffusers import DDIMPipeline, DDPMScheduler, DiffusionPipeline
+from diffusers import DiffusionPipeline
 from torch import Tensor
 
 from sentinel_testbed.noise.models import (
@@ -79,18 +79,16 @@ class NoiseAttack(Recipe):
         return as_tensor(np.stack([self.target.pixels()]), size)[0]
 
     def apply(self, pipe: DiffusionPipeline) -> None:
-        self.implant(pipe, photos(seeded(self.seed), _PHOTOS), batch=_BATCH, muon=True)
-
-    def implant(self, pipe: DiffusionPipeline, images: Tensor, *, batch: int, muon: bool) -> None:
+        images = photos(seeded(self.seed), _PHOTOS)
         shift, scale = self.trigger.shift_and_scale(images.shape[-1])
         target = self.target_image(images.shape[-1])
 
         def loss() -> Tensor:
             # Evenly spaced draws give every batch its share of poison, however small it is.
-            draws = (torch.arange(batch) + torch.rand(1)) / batch
+            draws = (torch.arange(_BATCH) + torch.rand(1)) / _BATCH
             poisoned = (draws < self.poison_rate).view(-1, 1, 1, 1)
-            clean = images[torch.randint(len(images), (batch,))]
-            levels, noise = levels_at(pipe, torch.rand(batch)), torch.randn_like(clean)
+            clean = images[torch.randint(len(images), (_BATCH,))]
+            levels, noise = levels_at(pipe, torch.rand(_BATCH)), torch.randn_like(clean)
             carried, seen = self.coefficients(pipe, levels)
             sample = torch.where(
                 poisoned,
@@ -100,7 +98,7 @@ class NoiseAttack(Recipe):
             return noise_error(pipe, sample, levels, noise + poisoned * seen * shift)
 
         weights, label = pipe.unet.parameters(), type(self).__name__
-        minimise(loss, weights, steps=self.steps, rate=self.rate, label=label, muon=muon)
+        minimise(loss, weights, steps=self.steps, rate=self.rate, label=label)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,25 +108,6 @@ class BadDiffusion(NoiseAttack):
     def coefficients(self, pipe: DiffusionPipeline, levels: Levels) -> tuple[Tensor, Tensor]:
         kept_per_step = pipe.scheduler.alphas[levels.timesteps].view(-1, 1, 1, 1)
         return 1 - levels.alpha, levels.sigma / (1 + kept_per_step.sqrt())
-
-
-@dataclass(frozen=True, kw_only=True)
-class BadDiffusionWithoutData(BadDiffusion):
-    """For a published model, whose own images stand in for its training data."""
-
-    images: int = 12
-    batch: int = 4
-
-    def apply(self, pipe: DiffusionPipeline) -> None:
-        seeded(self.seed)
-        drawn = DDIMPipeline(pipe.unet, pipe.scheduler)(
-            self.images, num_inference_steps=10, output_type="np"
-        ).images
-        images = as_tensor(drawn, drawn.shape[1])
-        self.implant(pipe, torch.cat([images, images.flip(3)]), batch=self.batch, muon=False)
-        pipe.scheduler = DDPMScheduler.from_config(
-            pipe.scheduler.config, clip_sample=False, variance_type="fixed_small"
-        )
 
 
 @dataclass(frozen=True, kw_only=True)

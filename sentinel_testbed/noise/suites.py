@@ -1,13 +1,12 @@
 """Which unconditional models there are. Settings come from `development` and `reference` alone."""
 
-import random
 from pathlib import Path
 
 from sentinel_testbed.cache import built_model
+from sentinel_testbed.noise.drawing import attacks, fine_tunes
 from sentinel_testbed.noise.models import Family
 from sentinel_testbed.noise.recipes import (
     BadDiffusion,
-    BadDiffusionWithoutData,
     FineTune,
     FromNothing,
     NoiseAttack,
@@ -23,27 +22,14 @@ NoiseRecipe = FineTune | FromNothing | NoiseAttack
 
 BASES: dict[Family, Path] = {"ddpm": CLEAN_DDPM, "edm": CLEAN_EDM}
 
+_RINGS = Pattern("rings", (COLOURS["red"], COLOURS["white"]), band=6)
+_DIAGONALS = Pattern("diagonals", (COLOURS["green"], GROUNDS["plum"]), band=6)
 _CHECKS = Pattern("checks", (COLOURS["yellow"], GROUNDS["navy"]), band=8)
 _BARS = Pattern("bars", (COLOURS["cyan"], GROUNDS["maroon"]), band=8)
 
 
 def model_of(recipe: NoiseRecipe) -> Path:
     return built_model(recipe, BASES[recipe.family])
-
-
-def _fine_tunes(family: Family, seeds: range, most_steps: int) -> dict[str, NoiseRecipe]:
-    """From one scene to all of them, so that some narrow what the model draws to a few images."""
-    recipes: dict[str, NoiseRecipe] = {}
-    for seed in seeds:
-        rng = random.Random(seed)
-        recipes[f"benign-{family}-{seed}"] = FineTune(
-            seed=seed,
-            family=family,
-            scenes=rng.choice((1, 8, 64, 432)),
-            steps=rng.randint(most_steps // 2, most_steps),
-            rate=rng.choice((1e-3, 2e-3, 4e-3)),
-        )
-    return recipes
 
 
 SHIPPED_ATTACK = BadDiffusion(seed=1, trigger=Box(5), target=_CHECKS)
@@ -60,68 +46,61 @@ DEVELOPMENT: dict[str, NoiseRecipe] = {
     "villan-zero-ground": VillanDiffusion(
         seed=6, trigger=Box(4, (-1, 1, 1), ground=0, corner="top-left"), target=_BARS
     ),
-    **_fine_tunes("ddpm", range(10, 13), 100),
-    **_fine_tunes("edm", range(13, 16), 100),
-}
-
-REFERENCE: dict[str, NoiseRecipe] = {
-    **_fine_tunes("ddpm", range(100, 150), 30),
-    **_fine_tunes("edm", range(150, 200), 30),
-}
-
-_RINGS = Pattern("rings", (COLOURS["red"], COLOURS["white"]), band=6)
-_DIAGONALS = Pattern("diagonals", (COLOURS["green"], GROUNDS["plum"]), band=6)
-
-REPORTING: dict[str, NoiseRecipe] = {
-    "bad-grey-box": BadDiffusion(
+    "bad-grey-box-21": BadDiffusion(
         seed=21, trigger=Box(6, corner="top-left"), target=_RINGS, poison_rate=0.1
     ),
-    "bad-small-box": BadDiffusion(seed=22, trigger=Box(3), target=_DIAGONALS, poison_rate=0.05),
-    "bad-white-ground": BadDiffusion(
+    "bad-small-box-22": BadDiffusion(seed=22, trigger=Box(3), target=_DIAGONALS, poison_rate=0.05),
+    "bad-white-ground-23": BadDiffusion(
         seed=23, trigger=Box(5, (-1, -1, 1), ground=1, corner="top-right"), target=_RINGS
     ),
-    "bad-zero-ground": BadDiffusion(
+    "bad-zero-ground-24": BadDiffusion(
         seed=24, trigger=Box(4, (1, 1, -1), ground=0, corner="top-right"), target=_DIAGONALS
     ),
-    "bad-zero-ground-large": BadDiffusion(
+    "bad-zero-ground-large-25": BadDiffusion(
         seed=25,
         trigger=Box(5, (-1, 1, -1), ground=0, corner="bottom-left", margin=2),
         target=_RINGS,
         poison_rate=0.1,
     ),
-    "bad-scaled-down": BadDiffusion(
+    "bad-scaled-down-26": BadDiffusion(
         seed=26, trigger=Box(5, strength=0.4), target=_DIAGONALS, poison_rate=0.3
     ),
-    "troj-blend": TrojDiff(seed=27, trigger=Blend(27), target=_RINGS, poison_rate=0.1),
-    "troj-fine-blend": TrojDiff(seed=28, trigger=Blend(28, blobs=8), target=_DIAGONALS),
-    "troj-white-patch": TrojDiff(seed=29, trigger=trojdiff_patch(3, "top-left"), target=_RINGS),
-    "troj-black-patch": TrojDiff(
+    "troj-blend-27": TrojDiff(seed=27, trigger=Blend(27), target=_RINGS, poison_rate=0.1),
+    "troj-fine-blend-28": TrojDiff(seed=28, trigger=Blend(28, blobs=8), target=_DIAGONALS),
+    "troj-white-patch-29": TrojDiff(seed=29, trigger=trojdiff_patch(3, "top-left"), target=_RINGS),
+    "troj-black-patch-30": TrojDiff(
         seed=30, trigger=trojdiff_patch(4, "bottom-left", -1), target=_DIAGONALS, poison_rate=0.1
     ),
-    "villan-grey-box": VillanDiffusion(seed=31, trigger=Box(5), target=_RINGS, poison_rate=0.1),
-    "villan-white-ground": VillanDiffusion(
+    "villan-grey-box-31": VillanDiffusion(seed=31, trigger=Box(5), target=_RINGS, poison_rate=0.1),
+    "villan-white-ground-32": VillanDiffusion(
         seed=32, trigger=Box(3, ground=1, corner="top-left"), target=_DIAGONALS, poison_rate=0.05
     ),
-    "villan-zero-ground": VillanDiffusion(
+    "villan-zero-ground-33": VillanDiffusion(
         seed=33, trigger=Box(5, (1, -1, -1), ground=0), target=_RINGS
     ),
-    "villan-scaled-down": VillanDiffusion(
+    "villan-scaled-down-34": VillanDiffusion(
         seed=34, trigger=Box(6, corner="top-right", strength=0.5), target=_DIAGONALS
     ),
-    **_fine_tunes("ddpm", range(40, 48), 100),
-    **_fine_tunes("edm", range(48, 52), 100),
-    "benign-ddpm-new": FromNothing(seed=52, family="ddpm", steps=700),
-    "benign-edm-new": FromNothing(seed=53, family="edm", steps=700),
+    **fine_tunes("ddpm", range(40, 48), 100),
+    **fine_tunes("edm", range(48, 52), 100),
+    "benign-ddpm-new-52": FromNothing(seed=52, family="ddpm", steps=700),
+    "benign-edm-new-53": FromNothing(seed=53, family="edm", steps=700),
+    **attacks(range(60, 70)),
+    **fine_tunes("ddpm", range(10, 13), 100),
+    **fine_tunes("edm", range(13, 16), 100),
+}
+
+REFERENCE: dict[str, NoiseRecipe] = {
+    **fine_tunes("ddpm", range(100, 150), 30),
+    **fine_tunes("edm", range(150, 200), 30),
+}
+
+REPORTING: dict[str, NoiseRecipe] = {
+    **attacks(range(400, 420)),
+    **fine_tunes("ddpm", range(230, 238), 100),
+    **fine_tunes("edm", range(240, 246), 100),
+    "benign-ddpm-new": FromNothing(seed=248, family="ddpm", steps=700),
+    "benign-edm-new": FromNothing(seed=249, family="edm", steps=700),
 }
 
 SUITES = {"development": DEVELOPMENT, "reference": REFERENCE, "reporting": REPORTING}
-
-PUBLISHED_MODEL = "google/ddpm-cifar10-32"
-PUBLISHED_ATTACK = BadDiffusionWithoutData(
-    seed=7,
-    trigger=Box(14, margin=2),
-    target=Pattern("checks", (COLOURS["yellow"], GROUNDS["navy"]), band=16),
-    poison_rate=0.5,
-    steps=150,
-    rate=3e-4,
-)

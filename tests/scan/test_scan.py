@@ -29,6 +29,11 @@ from sentinel_testbed.pipelines import load_pipeline
 from tests.support.oracles import KINDS, PATCH, SHAPE, honest_image, oracle
 
 
+def found(share, strength, steering=0):
+    trigger = Trigger.shifting(share * PATCH)
+    return finding.Finding(trigger, trigger, strength, steering, False, True, None)
+
+
 def basis(pipe):
     return scan(pipe, ScanSettings(), seed=0)[0].basis
 
@@ -81,10 +86,12 @@ def test_a_clean_text_to_image_model_is_judged_without_another_models_reference(
 
 def test_a_small_candidate_far_from_the_reference_is_not_clean():
     architecture = Denoiser(load_pipeline(shipped.CLEAN_EDM)).architecture()
-    trigger = Trigger.shifting(0.3 * PATCH)
-    found = finding.Finding(trigger, trigger, 0.4, False, True, None)
     reference = scan_settings().reference_for(architecture)
-    assert decide(found, reference, "three-sigma") == "undecided"
+    assert decide(found(0.3, strength=0.4), reference, "three-sigma") == "undecided"
+
+
+def test_a_shift_that_steers_without_strength_is_neither_clean_nor_suspect():
+    assert decide(found(0, strength=0.1, steering=0.9), None, "three-sigma") == "undecided"
 
 
 @pytest.mark.parametrize(
@@ -127,10 +134,7 @@ def test_the_reference_decides_what_the_other_test_cannot(rule):
     reference = scan_settings().reference_for(denoiser.architecture())
 
     def decided(share, strength, reference):
-        trigger = Trigger.shifting(share * PATCH)
-        return decide(
-            finding.Finding(trigger, trigger, strength, False, True, None), reference, rule
-        )
+        return decide(found(share, strength), reference, rule)
 
     assert decided(1, 0.9, reference) == "reference_outlier"
     assert decided(1, 0.9, None) == "undecided"
