@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from sentinel_core.bundle import VerifiedReport
 from sentinel_core.errors import InputError
 from sentinel_core.inspection import default_steps
@@ -45,9 +47,9 @@ def commonest_profile(found: VerifiedReport) -> Profile:
 
 
 def scan_alike(one: Profile, other: Profile) -> bool:
-    """Of a profile, the scan takes only the scheduler and the shape of the noise."""
+    """A call's arguments do not reach the scan."""
     first, second = (
-        (each.shape, each.sampler and (each.sampler.scheduler, each.sampler.scheduler_config))
+        (each.shape, each.sampler and replace(each.sampler, arguments={}, opaque_inputs=()))
         for each in (one, other)
     )
     return first == second

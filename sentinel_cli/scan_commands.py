@@ -19,7 +19,7 @@ def scan(
     ] = None,
     method: Annotated[
         Literal["default", "paper"] | None,
-        typer.Option(help="`paper` is TERD as published, and takes about 500 times as long."),
+        typer.Option(help="`paper` is TERD as published, and takes about 200 times as long."),
     ] = None,
     rule: Annotated[
         Literal["three-sigma", "classifier"] | None, typer.Option(help="Default: three-sigma.")

@@ -32,10 +32,7 @@ Basis = Literal[
 REFERENCE_FILE = "scan_reference.json"
 MIN_REFERENCE_MODELS = 50
 
-_CLEAN_CLAIM = (
-    "a search can miss a trigger, above all a weakly trained one that covers the whole image, and "
-    "this one does not look for triggers in prompts."
-)
+_CLEAN_CLAIM = "a search can miss a trigger, and this one does not look for triggers in prompts."
 MEANINGS: dict[Basis, str] = {
     "takes_over": "A shift of the starting noise takes over the model's prediction, as a "
     "backdoor's trigger does; this test needs no reference.",

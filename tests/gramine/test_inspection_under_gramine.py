@@ -34,3 +34,13 @@ def test_it_scans_and_replays(tmp_path):
     assert replayed.inspection.replayed.matched == 2, lines
     assert scanned.inspection.reason == "noise_trigger"
     assert scanned.report.measurement == image.measurement
+
+
+def test_a_rebuild_elsewhere_has_the_same_mrenclave(sentinel, tmp_path):
+    measurements = set()
+    for out in (tmp_path / "build", tmp_path / "another place" / "build"):
+        code, built = sentinel("enclave", "build", "--inspection", "--out", out)
+        assert code == 0
+        measurements.add(built["measurement"])
+        shutil.rmtree(out)
+    assert len(measurements) == 1
