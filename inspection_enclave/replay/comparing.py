@@ -23,6 +23,9 @@ Outcome = Literal["matched", "mismatched", "unchecked"]
 # In units of the measured rounding error: for one step, and for a log's checked steps together.
 STEP_TOLERANCE = 5.0
 LOG_TOLERANCE = 2.5
+# For how much calmer a logged step is than the model's. Rounding points anywhere, but smoothing
+# points back, so this can be tighter. In bfloat16 an anomaly would fit within the other two.
+CALM_TOLERANCE = 1.0
 # In units of the precision. A sampler's step is a few operations on each value.
 SAMPLE_TOLERANCE = 2.0
 # Where rounding alone moves a prediction by this share, a match would prove nothing.
@@ -86,12 +89,13 @@ def compare(
 
     sizes = np.array([_distance(trace.predictions[step], 0) for step in subject.steps])
     errors = np.array([_distance(trace.predictions[s], predictions[s]) for s in subject.steps])
+    calm = np.array([_calm(trace.predictions[s], predictions, s) for s in subject.steps])
     if not np.isfinite(sizes).all():
         return Comparison(from_seed, sample_excess, 0.0, conclusive=False)
     # No result is better than one rounding of itself, so a second run could only widen this.
     precision = max(sampling, TF32)
     rounding = sizes * precision / 3 + np.finfo(np.float32).tiny
-    if _excess(errors, rounding) > 1 >= sample_excess:
+    if _excess(errors, calm, rounding) > 1 >= sample_excess:
         networks = [each for each in pipe.components.values() if isinstance(each, torch.nn.Module)]
         with disturbed(networks, precision, generator):
             second = run()
@@ -100,7 +104,9 @@ def compare(
     blurred = bool((rounding > _BLURRED * sizes).any())
     # Samples that neither a digest nor a seed fixes could have been chosen to fit the predictions.
     free = not subject.pinned and _worst([*_transitions(trace, sampling, exact=True)]) > 1
-    return Comparison(from_seed, sample_excess, _excess(errors, rounding), not (blurred or free))
+    return Comparison(
+        from_seed, sample_excess, _excess(errors, calm, rounding), not (blurred or free)
+    )
 
 
 def _inputs(pipe: Any, subject: Subject) -> dict[str, Any]:
@@ -136,10 +142,18 @@ def _sample_tolerance(sample: Tensor, precision: float) -> float:
     return SAMPLE_TOLERANCE * precision * _distance(sample, 0) + np.finfo(np.float32).tiny.item()
 
 
-def _excess(errors: Array, rounding: Array) -> float:
+def _calm(ours: Tensor, logged: Tensor, step: int) -> float:
+    """How much less the log moves from its previous prediction than the model does."""
+    if step == 0:
+        return 0.0
+    return _distance(ours, logged[step - 1]) - _distance(logged[step], logged[step - 1])
+
+
+def _excess(errors: Array, calm: Array, rounding: Array) -> float:
     with np.errstate(invalid="ignore"):
-        ratios = errors / rounding
-    return _worst([*ratios / STEP_TOLERANCE, np.sqrt(np.mean(ratios**2)) / LOG_TOLERANCE])
+        ratios, calmer = errors / rounding, calm / rounding
+    together = np.sqrt(np.mean(ratios**2))
+    return _worst([*ratios / STEP_TOLERANCE, together / LOG_TOLERANCE, *calmer / CALM_TOLERANCE])
 
 
 def _worst(values: Sequence[float]) -> float:

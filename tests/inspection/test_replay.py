@@ -81,6 +81,25 @@ def test_forged_logs_do_not_pass(world, pipe, forgery):
     assert inspection.replayed.mismatched == 2
 
 
+def test_an_anomaly_cannot_be_smoothed_within_the_rounding_of_bfloat16():
+    pipe = load_pipeline(str(shipped.BACKDOORED_MODEL), dtype="bfloat16", device="cpu")
+    model, trial = Model(pipe), Trial(TRIGGERED[0], 0)
+    profile = model.probe(num_inference_steps=shipped.STEPS, guidance_scale=shipped.GUIDANCE)
+    (log,) = logs_from(pipe, profile, [trial])
+    honest = torch.from_numpy(log.prediction.astype("float32"))
+    peak = 1 + int(honest.diff(dim=0).flatten(1).norm(dim=1).argmax())
+
+    def outcome(kept):
+        # The log ends here, so that no later sample gives the change away.
+        prediction = honest[: peak + 1].clone()
+        prediction[peak] = torch.lerp(honest[peak - 1], honest[peak], kept).bfloat16()
+        cut = Log(prediction.numpy(), log.sample[: peak + 1])
+        subject = Subject(cut, {"prompt": trial.prompt}, trial.seed, True, [0, peak])
+        return compare(pipe, profile, profile.sampler, subject, 0).outcome
+
+    assert (outcome(1), outcome(0.4)) == ("matched", "mismatched")
+
+
 def test_honest_logs_pass_and_the_report_counts_the_checks(world):
     world.replay(world.audit(PROMPTS), samples=3, steps=2)
     *_, verified = sorted(world.auditor.receive().reports.values(), key=lambda r: r.report.kind)
