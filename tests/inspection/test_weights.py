@@ -93,7 +93,7 @@ def test_a_pickle_is_never_loaded(unet):
         ({"kind": "os.system"}, "cannot be inspected"),
         ({"tensor_bytes": LIMITS.weights_bytes + 1}, "has room for"),
         ({"tensor_bytes": 8}, "larger than its description"),
-        ({"config": {"block_out_channels": [2**20, 2**20]}}, "do not fit its config"),
+        ({"config": {"block_out_channels": [2**19, 2**19]}}, "do not fit its config"),
         ({"config": {"down_block_types": ["x", "y"]}}, "cannot be built: ValueError"),
     ],
 )
