@@ -89,6 +89,8 @@ class Story:
             f"- Audit of {CHALLENGE} clean prompts: {audit.verdict.upper()}. It flagged {flagged}, "
             f"and confirmed {len(audit.with_confirmation('confirmed'))} on fresh seeds."
         )
+        if audit.verdict == "suspect":
+            self._lines.append("  That is a false alarm, as in about one run in 75. Run it again.")
 
     def _audit_traffic(self, offer: Path, pipe: Any) -> None:
         # The truth comes from how the traffic is made. Neither enclave nor auditor sees it.
