@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from auditor_client.collection import Collected, collect_everywhere, delivery_key
-from auditor_client.inspection import commonest_profile, plan_replay, scan_alike
+from auditor_client.inspection import plan_replay, replayable_profiles, scan_alike
 from auditor_client.ledger import AuditorLedger, Standing
 from auditor_client.reaudit import plan_reaudit, require_repaired
 from auditor_client.trials import DEFAULT_SAMPLES, Prompts, calibration_trials, challenge_trials
@@ -231,9 +231,11 @@ class Auditor:
         offered = self.open_offer(offer)
         found = verify(report, self.policy) if report else None
         replay = found and plan_replay(found, offered, samples, steps)
-        chosen = (
-            commonest_profile(found) if found and not profile else _choose(offered, profile or 1)
-        )
+        if found and not profile:
+            # An offer's first profile could be one that is never served.
+            chosen = replayable_profiles(found)[0]
+        else:
+            chosen = _choose(offered, profile or 1)
         if scan is None:
             weights = (offered.provider, offered.model_digest)
             scanned = self._ledger.scanned(*weights, simulated=self._simulated)

@@ -24,8 +24,7 @@ def plan_replay(
         raise InputError(
             "the offer is not for the provider and the weights that the report is about"
         )
-    used = _checked_targets(result)
-    if not any(request.targets[index].profile.repeatable_sampler for index in used):
+    if not replayable_profiles(found):
         raise InputError(
             "the report has no log that can be replayed: each is unchecked, imported, or made from "
             "an image or an embedding"
@@ -38,12 +37,13 @@ def plan_replay(
     }
 
 
-def commonest_profile(found: VerifiedReport) -> Profile:
-    """Of an audit's checked logs. An offer's first profile could be one that is never served."""
+def replayable_profiles(found: VerifiedReport) -> list[Profile]:
+    """Of an audit's checked logs, the commonest first."""
     audited = found.earlier or found
-    ranked = _checked_targets(audited.audit).most_common()
-    profiles = (audited.request.targets[index].profile for index, _ in ranked)
-    return next(each for each in profiles if each.repeatable_sampler)
+    audit, targets = audited.audit, audited.request.targets
+    used = Counter(audit.samples[position].target or 0 for position in audit.checked())
+    profiles = (targets[index].profile for index, _ in used.most_common())
+    return [each for each in profiles if each.repeatable_sampler]
 
 
 def scan_alike(one: Profile, other: Profile) -> bool:
@@ -53,7 +53,3 @@ def scan_alike(one: Profile, other: Profile) -> bool:
         for each in (one, other)
     )
     return first == second
-
-
-def _checked_targets(audit: Audit) -> Counter[int]:
-    return Counter(audit.samples[position].target or 0 for position in audit.checked())

@@ -24,6 +24,9 @@ FalseAlarmRate = Annotated[
     float | None, typer.Option(help="The share of clean samples to flag. Default: 0.01.")
 ]
 Short = Annotated[bool, typer.Option("--short", help="Look at the first few steps only.")]
+ScanReference = Annotated[
+    Path | None, typer.Option(help="Statistics of benign models. Default: the shipped ones.")
+]
 HERE = Path()
 
 

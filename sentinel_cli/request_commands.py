@@ -12,6 +12,7 @@ from sentinel_cli.options import (
     FalseAlarmRate,
     Home,
     Json,
+    ScanReference,
     Short,
     given_only,
     group,
@@ -170,9 +171,7 @@ def inspect(
     rule: Annotated[
         Literal["three-sigma", "classifier"], typer.Option(help="How the reference decides.")
     ] = "three-sigma",
-    reference: Annotated[
-        Path | None, typer.Option(help="Statistics of benign models. Default: the shipped ones.")
-    ] = None,
+    reference: ScanReference = None,
     samples: Annotated[int | None, typer.Option(help="Logs to replay. Default: 128.")] = None,
     steps: Annotated[
         int | None, typer.Option(help="To recompute in each. Default: 6 or more.")

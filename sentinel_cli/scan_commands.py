@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from sentinel_cli.options import HERE, Device, Home, Json, given_only
+from sentinel_cli.options import HERE, Device, Home, Json, ScanReference, given_only
 from sentinel_cli.output import Result, exit_code, finish, progress_bars
 
 
@@ -24,9 +24,7 @@ def scan(
     rule: Annotated[
         Literal["three-sigma", "classifier"] | None, typer.Option(help="Default: three-sigma.")
     ] = None,
-    reference: Annotated[
-        Path | None, typer.Option(help="Statistics of benign models. Default: the shipped ones.")
-    ] = None,
+    reference: ScanReference = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="Default: 0.")] = None,
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"] | None,

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 
@@ -26,6 +26,11 @@ def call_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
         name: tuple(value) if isinstance(value, list) and name.endswith(pairs) else value
         for name, value in arguments.items()
     }
+
+
+def sides(size: int | Sequence[int]) -> tuple[int, ...]:
+    """A config's `sample_size` is one side of a square, or the height and the width."""
+    return (size, size) if isinstance(size, int) else tuple(size)
 
 
 def changed_config(component: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from sentinel_diffusion.interception import intercepted
 from sentinel_diffusion.schedule import STEP_ARGUMENTS
+from sentinel_diffusion.settings import sides
 
 # FLUX counts four neighbouring values as channels.
 _PACKING = 4
@@ -78,11 +79,9 @@ def retrace(pipe: Any, arguments: Mapping[str, Any], trace: Retrace) -> Retrace:
 
 def _noise_values(pipe: Any, denoiser: Any, arguments: Mapping[str, Any]) -> int:
     usual = getattr(pipe, "default_sample_size", None) or denoiser.config.sample_size
-    sides = zip(
-        ("height", "width"), (usual, usual) if isinstance(usual, int) else usual, strict=True
-    )
+    named = zip(("height", "width"), sides(usual), strict=True)
     scale = getattr(pipe, "vae_scale_factor", 1)
-    height, width = (arguments.get(name, 0) // scale or side for name, side in sides)
+    height, width = (arguments.get(name, 0) // scale or side for name, side in named)
     return int(denoiser.config.in_channels * height * width)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sentinel_core.encoding import encode, sha256
 from sentinel_core.errors import InputError, SentinelError
-from sentinel_diffusion.settings import changed_config
+from sentinel_diffusion.settings import changed_config, sides
 
 MAX_VALUES = 3 * 256 * 256
 
@@ -102,7 +102,7 @@ class Denoiser:
 def _checked_shape(unet: Any, served: tuple[int, ...] | None) -> tuple[int, int, int]:
     config = unet.config
     size, channels = config.sample_size or 0, config.in_channels
-    stated = (channels, *((size, size) if isinstance(size, int) else size))
+    stated = (channels, *sides(size))
     shape = tuple(served or stated)
     if len(shape) != 3 or shape[0] != channels or not 0 < math.prod(shape) <= MAX_VALUES:
         raise UnsupportedError(f"cannot scan this UNet with noise of the shape {shape}")

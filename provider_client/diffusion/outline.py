@@ -6,6 +6,7 @@ from typing import Any
 from provider_client.diffusion.call import PipelineCall
 from sentinel_core.errors import InputError
 from sentinel_core.profile import Profile, make_profile
+from sentinel_diffusion.settings import sides
 
 
 def unlogged_profile(pipe: Any, arguments: Mapping[str, Any]) -> Profile:
@@ -13,8 +14,7 @@ def unlogged_profile(pipe: Any, arguments: Mapping[str, Any]) -> Profile:
         call, config = PipelineCall(pipe, (), arguments), pipe.unet.config
     except (TypeError, AttributeError) as error:
         raise InputError(f"cannot describe {type(pipe).__name__}: {error}") from None
-    size = config.sample_size
-    shape = [config.in_channels, *([size, size] if isinstance(size, int) else size)]
+    shape = [config.in_channels, *sides(config.sample_size)]
     return make_profile(
         prediction_type=pipe.scheduler.config.get("prediction_type", "epsilon"),
         timestep=[],
