@@ -10,31 +10,38 @@ from typing import Any
 import msgspec
 
 from auditor_client.collection import Collected, collect_everywhere, delivery_key
-from auditor_client.inspection import plan_replay, replayable_profiles, scan_alike
-from auditor_client.ledger import AuditorLedger, Standing
-from auditor_client.reaudit import plan_reaudit, require_repaired
-from auditor_client.trials import DEFAULT_SAMPLES, Prompts, calibration_trials, challenge_trials
-from sentinel_core.bundle import Bundle, VerifiedReport, accept_bundle, verify_bundle
+from auditor_client.ledger import AuditorLedger
+from auditor_client.planning.defaults import latest_audit, open_finding, repeated_calibration
+from auditor_client.planning.inspection import plan_replay, replayable_profiles, scan_alike
+from auditor_client.planning.reaudit import plan_reaudit, require_repaired
+from auditor_client.planning.trials import (
+    DEFAULT_SAMPLES,
+    Prompts,
+    calibration_trials,
+    challenge_trials,
+)
+from auditor_client.standing import Standing
+from sentinel_core.client.scan_references import scan_settings
+from sentinel_core.client.transport import Transport, transport_for
+from sentinel_core.documents.bundle import Bundle
+from sentinel_core.documents.detectors import (
+    DEFAULT_DETECTOR,
+    DEFAULT_FALSE_ALARM_RATE,
+    DETECTORS,
+)
+from sentinel_core.documents.identity import Identity
+from sentinel_core.documents.inspection import DEFAULT_REPLAY_SAMPLES
+from sentinel_core.documents.kinds import RequestKind
+from sentinel_core.documents.request import Offer, Request, Target, Trial
+from sentinel_core.documents.scan import ScanMethod, ScanRule
+from sentinel_core.documents.signing import Signed, sign
 from sentinel_core.encoding import encode
 from sentinel_core.errors import InputError, TransportError, VerificationError
 from sentinel_core.files import PathLike, write_atomically
-from sentinel_core.identity import Identity
-from sentinel_core.inspection import DEFAULT_REPLAY_SAMPLES
 from sentinel_core.limits import LIMITS, MIB
-from sentinel_core.policy import Policy
-from sentinel_core.profile import Profile
-from sentinel_core.request import (
-    DEFAULT_DETECTOR,
-    DEFAULT_FALSE_ALARM_RATE,
-    Offer,
-    Request,
-    RequestKind,
-    Target,
-    Trial,
-)
-from sentinel_core.scan import ScanMethod, ScanRule, scan_settings
-from sentinel_core.signing import Signed, sign
-from sentinel_core.transport import Transport, transport_for
+from sentinel_core.logs.profile import Profile
+from sentinel_core.verify.policy import Policy
+from sentinel_core.verify.report import VerifiedReport, accept_bundle, verify_bundle
 
 DEFAULT_DAYS = 7.0
 DEFAULT_COVERAGE = 0.95
@@ -119,7 +126,9 @@ class Auditor:
             # A baseline that has seen the trigger would take it for normal.
             suspect = self._ledger.suspect_prompts(offered.provider)
             trials = calibration_trials(chosen, prompts, samples, seed, without=suspect)
-        embeds = detector != "tnc" and chosen.sampler and chosen.sampler.takes_prompt
+        if detector not in DETECTORS:
+            raise InputError(f"there is no detector {detector}; choose from {', '.join(DETECTORS)}")
+        embeds = DETECTORS[detector].uses_encoder and chosen.sampler and chosen.sampler.takes_prompt
         settings = {
             "name": detector,
             "false_alarm_rate": false_alarm_rate,
@@ -135,6 +144,13 @@ class Auditor:
             trials=trials,
             period=_period(since or _BEGINNING, until) if traffic else None,
         )
+
+    def repeat_calibration(self, offer: PathLike, **given: Any) -> Issued:
+        """Asks for a baseline from the prompts of the provider's last calibration on prompts.
+
+        `given` holds arguments of `request_calibration`, which replace the earlier ones.
+        """
+        return self.request_calibration(offer, **repeated_calibration(self, offer, given))
 
     def request_challenge(
         self,
@@ -185,10 +201,13 @@ class Auditor:
         )
 
     def request_reaudit(
-        self, offer: PathLike, report: PathLike, *, days: float = DEFAULT_DAYS
+        self, offer: PathLike, report: PathLike | None = None, *, days: float = DEFAULT_DAYS
     ) -> Issued:
-        """Asks whether the offered weights still show what a `suspect` report found."""
-        offered, found = self.open_offer(offer), verify(report, self.policy)
+        """Asks whether the offered weights still show what a `suspect` report found.
+
+        By default, that is the provider's latest finding that is still open.
+        """
+        offered, found = self.open_offer(offer), self.verify(report or open_finding(self, offer))
         if order := found.request.inspection:
             require_repaired(found, offered)
             same = [each for each in offered.profiles if scan_alike(each, order.profile)]
@@ -213,6 +232,7 @@ class Auditor:
         offer: PathLike,
         report: PathLike | None = None,
         *,
+        replay: bool = False,
         scan: bool | None = None,
         method: ScanMethod = "default",
         rule: ScanRule = "three-sigma",
@@ -224,13 +244,16 @@ class Auditor:
     ) -> Issued:
         """Asks for a scan of the weights and, with a `report`, for a replay of its logs.
 
+        `replay` takes the latest audit of the offered weights as that report.
         Beside a replay, the default is to scan with the audit's commonest profile, unless that
         has been done.
         `reference` is a file of statistics from benign models, in place of the shipped ones.
         """
         offered = self.open_offer(offer)
-        found = verify(report, self.policy) if report else None
-        replay = found and plan_replay(found, offered, samples, steps)
+        if replay and report is None:
+            report = latest_audit(self, offer)
+        found = self.verify(report) if report else None
+        order = found and plan_replay(found, offered, samples, steps)
         if found and not profile:
             # An offer's first profile could be one that is never served.
             chosen = replayable_profiles(found)[0]
@@ -239,13 +262,13 @@ class Auditor:
         if scan is None:
             weights = (offered.provider, offered.model_digest)
             scanned = self._ledger.scanned(*weights, simulated=self._simulated)
-            scan = not (replay and any(scan_alike(each, chosen) for each in scanned))
+            scan = not (order and any(scan_alike(each, chosen) for each in scanned))
         return self._inspect(
             offered,
             days,
             profile=chosen,
             scan=scan_settings(method, rule, reference) if scan else None,
-            replay=replay or None,
+            replay=order or None,
         )
 
     def receive(self, *files: PathLike) -> Received:
@@ -266,6 +289,10 @@ class Auditor:
         superseded = {each.earlier.bundle.report for each in reports.values() if each.earlier}
         current = {path: r for path, r in reports.items() if r.bundle.report not in superseded}
         return Received(current, collected.rejected, collected.unreachable)
+
+    def verify(self, report: PathLike) -> VerifiedReport:
+        """Verifies a report file under this auditor's policy."""
+        return verify(report, self.policy)
 
     def status(self) -> list[Standing]:
         return self._ledger.standings(datetime.now(UTC))

@@ -5,14 +5,14 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
-from sentinel_core import wrapping
-from sentinel_core.bundle import Bundle
+from sentinel_core.client.transport import Conversation, GrpcTransport, Transport, retrying
+from sentinel_core.crypto import hpke
+from sentinel_core.documents.bundle import Bundle
+from sentinel_core.documents.handshake import Claim
+from sentinel_core.documents.identity import Identity
+from sentinel_core.documents.signing import sign
 from sentinel_core.encoding import encode, sha256
 from sentinel_core.errors import InputError, RefusedError, TransportError, VerificationError
-from sentinel_core.handshake import Claim
-from sentinel_core.identity import Identity
-from sentinel_core.signing import sign
-from sentinel_core.transport import Conversation, GrpcTransport, Transport, retrying
 from sentinel_core.v1 import enclave_pb2 as wire
 
 # The others' reports should not wait for a replica that stays down.
@@ -27,8 +27,8 @@ class Collected:
     unreachable: list[str]
 
 
-def delivery_key(identity: Identity) -> wrapping.UnwrappingKey:
-    return wrapping.UnwrappingKey(identity.derive("delivery", wrapping.SEED_BYTES))
+def delivery_key(identity: Identity) -> hpke.UnwrappingKey:
+    return hpke.UnwrappingKey(identity.derive("delivery", hpke.SEED_BYTES))
 
 
 def collect_everywhere(
@@ -69,7 +69,7 @@ def collect(transport: Transport, identity: Identity, store: Callable[[Bundle], 
             name = sha256(reply.parcel)
             try:
                 damaged = "it is damaged, or encrypted to another key"
-                store(Bundle.parse(key.unwrap(reply.parcel, wrapping.DELIVERY, damaged), "it"))
+                store(Bundle.parse(key.unwrap(reply.parcel, hpke.DELIVERY, damaged), "it"))
                 stored.append(name)
             except (VerificationError, InputError) as error:
                 rejected.append(f"parcel {name[:16]}: {error}")

@@ -1,25 +1,30 @@
 """What an auditor has asked, and what came back."""
 
-import dataclasses
 import sqlite3
 from collections import defaultdict
 from collections.abc import Set
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from sentinel_core.bundle import VerifiedReport
-from sentinel_core.database import Database
+from auditor_client.standing import (
+    Standing,
+    State,
+    StoredAnswer,
+    close_findings,
+    decisive_answers,
+    disprove,
+)
+from sentinel_core.client.database import Database
+from sentinel_core.documents.report import Audit, Calibration, outcome_of
+from sentinel_core.documents.request import Request, Target
+from sentinel_core.documents.signing import Signed
 from sentinel_core.encoding import decode, encode
-from sentinel_core.profile import Profile
-from sentinel_core.report import Audit, Calibration, outcome_of
-from sentinel_core.request import Request, Target
-from sentinel_core.signing import Signed
+from sentinel_core.logs.profile import Profile
+from sentinel_core.verify.report import VerifiedReport
 
-_SCHEMA = """
+_VERSION_1 = """
 CREATE TABLE requests (
     digest TEXT PRIMARY KEY, name TEXT NOT NULL, kind TEXT NOT NULL, provider TEXT NOT NULL,
     model TEXT NOT NULL, issued TEXT NOT NULL, deadline TEXT NOT NULL,
@@ -34,57 +39,13 @@ CREATE TABLE reports (
 CREATE TABLE suspect (provider TEXT NOT NULL, prompt BLOB NOT NULL, PRIMARY KEY (provider, prompt));
 CREATE INDEX reports_by_request ON reports (request)
 """
-
-State = Literal[
-    "open",
-    "overdue",
-    "conflict",
-    "calibrated",
-    "clean",
-    "suspect",
-    "incomplete",
-    "closed",
-    "disproved",
-]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Standing:
-    """Where one request stands. `results` has more than one entry only in a conflict.
-
-    A `suspect` audit is `closed` once a re-audit of repaired weights, `closed_by`, is clean.
-    An audit is `disproved` once a replay has shown that its logs do not follow from the weights.
-    `follows` is the digest of the request that this one re-audits or replays.
-    """
-
-    request: str
-    digest: str
-    follows: str | None
-    kind: str
-    provider: str
-    model_digest: str
-    deadline: datetime
-    state: State
-    simulated: bool
-    results: list[str]
-    result_digests: list[str]
-    reports: list[Path]
-    closed_by: str | None = None
-
-
-class _Answer(NamedTuple):
-    stage: int
-    outcome: State
-    simulated: bool
-    file: str
-    result: str
-    reason: str | None
+_MIGRATIONS = (_VERSION_1,)
 
 
 class AuditorLedger:
     def __init__(self, home: Path) -> None:
         self._home = home
-        self._database = Database(home / "auditor.sqlite", version=1, schema=_SCHEMA)
+        self._database = Database(home / "auditor.sqlite", _MIGRATIONS)
 
     def add_request(self, request: Request, signed: Signed) -> None:
         with self._database.transaction() as connection:
@@ -168,16 +129,16 @@ class AuditorLedger:
             "SELECT digest, name, kind, provider, model, deadline, reaudits, replays "
             "FROM requests ORDER BY issued"
         )
-        answers: defaultdict[str, list[_Answer]] = defaultdict(list)
+        answers: defaultdict[str, list[StoredAnswer]] = defaultdict(list)
         for request, *answer in self._database.execute(
             """SELECT request, stage, outcome, max(simulated), min(file), result, reason
             FROM reports GROUP BY request, stage, result ORDER BY min(received)"""
         ):
-            answers[request].append(_Answer(*answer))
+            answers[request].append(StoredAnswer(*answer))
 
         standings = {}
         for digest, name, kind, provider, model, due, reaudits, replays in requests:
-            deadline, decisive = datetime.fromisoformat(due), _decisive(answers[digest])
+            deadline, decisive = datetime.fromisoformat(due), decisive_answers(answers[digest])
             state: State = "overdue" if now > deadline else "open"
             if decisive:
                 state = "conflict" if len(decisive) > 1 else decisive[0].outcome
@@ -198,43 +159,9 @@ class AuditorLedger:
         reaudited = {digest: reaudits for digest, *_, reaudits, _ in requests if reaudits}
         for digest, *_, replays in requests:
             if replays in standings:
-                _disprove(standings, replays, answers[digest])
-        _close_findings(standings, reaudited)
+                disprove(standings, replays, answers[digest])
+        close_findings(standings, reaudited)
         return list(standings.values())
-
-
-def _decisive(answers: list[_Answer]) -> list[_Answer]:
-    """A confirmation supersedes its audit, but hides no conflict among the audit's reports."""
-    audits = [answer for answer in answers if answer.stage == 0]
-    confirmations = [answer for answer in answers if answer.stage == 1]
-    return confirmations if confirmations and len(audits) == 1 else audits
-
-
-def _disprove(standings: dict[str, Standing], audit: str, replays: list[_Answer]) -> None:
-    """A finding stands, since nobody forges logs to be found out."""
-    standing = standings[audit]
-    if standing.state in ("clean", "incomplete") and any(
-        each.reason == "replay_mismatch" and standing.simulated >= each.simulated
-        for each in replays
-    ):
-        standings[audit] = dataclasses.replace(standing, state="disproved")
-
-
-def _close_findings(standings: dict[str, Standing], reaudited: dict[str, str]) -> None:
-    """Closes a finding, and with it the failed repairs that came before the one that worked."""
-    for digest, finding in reaudited.items():
-        repair = standings[digest]
-        attempts = [other for other, found in reaudited.items() if found == finding]
-        # The same weights must not have failed another re-audit.
-        failed = {standings[a].model_digest for a in attempts if "suspect" in standings[a].results}
-        if repair.state != "clean" or repair.model_digest in failed:
-            continue
-        for other in (finding, *attempts):
-            standing = standings.get(other)
-            if standing and standing.state == "suspect" and standing.simulated >= repair.simulated:
-                standings[other] = dataclasses.replace(
-                    standing, state="closed", closed_by=repair.request
-                )
 
 
 def _insert_report(connection: sqlite3.Connection, verified: VerifiedReport, file: str) -> None:

@@ -12,8 +12,8 @@ from detection_parts.sections import SECTIONS, Plan
 from detection_parts.subjects import Subject, prompts_in, testbed_subject
 
 from provider_client.diffusion.encoder import PromptEncoder
+from sentinel_core.documents.detectors import DEFAULT_ENCODER
 from sentinel_core.errors import InputError, SentinelError
-from sentinel_core.request import DEFAULT_ENCODER
 from sentinel_testbed.cache import cache_folder
 from sentinel_testbed.suites import SUITES
 

@@ -14,10 +14,10 @@ from tempfile import TemporaryDirectory
 from throughput_parts.audits import running, seconds
 from throughput_parts.rig import SHAPES, Rig, profile_of
 
-from enclave.runtime_names import RuntimeName
-from sentinel_cli.enclave_process import prepare_image
-from sentinel_cli.gramine.image import Image
+from enclave.runtime.names import RuntimeName
 from sentinel_core.limits import MIB
+from sentinel_host.gramine.image import Image
+from sentinel_host.process import prepare_image
 
 RUNTIMES: tuple[RuntimeName, ...] = ("native", "gramine-direct")
 

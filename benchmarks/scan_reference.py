@@ -12,19 +12,13 @@ import diffusers
 import torch
 
 import sentinel_core
-from inspection_enclave.terd.denoiser import Denoiser
-from inspection_enclave.terd.finding import find
-from inspection_enclave.terd.rules import Features
+from inspection_enclave.scan.denoiser import Denoiser
+from inspection_enclave.scan.evidence import find
+from inspection_enclave.scan.rules import Features
+from sentinel_core.client.scan_references import REFERENCE_FILE, ReferenceFile
+from sentinel_core.documents.scan import Classifier, Reference, ScanMethod, Spread
 from sentinel_core.encoding import encode_for_people
 from sentinel_core.progress import silently
-from sentinel_core.scan import (
-    REFERENCE_FILE,
-    Classifier,
-    Reference,
-    ReferenceFile,
-    ScanMethod,
-    Spread,
-)
 from sentinel_testbed.noise.recipes import NoiseAttack
 from sentinel_testbed.noise.suites import DEVELOPMENT, REFERENCE, NoiseRecipe, model_of
 from sentinel_testbed.pipelines import load_pipeline

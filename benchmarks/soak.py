@@ -20,8 +20,9 @@ from soak_parts import claims, commands
 from soak_parts.commands import Command
 from soak_parts.parties import Job, Parties
 
-from sentinel_core.bundle import Bundle, VerifiedReport, verify_bundle
-from sentinel_core.report import Audit
+from sentinel_core.documents.bundle import Bundle
+from sentinel_core.documents.report import Audit
+from sentinel_core.verify.report import VerifiedReport, verify_bundle
 
 # Who dies during which job.
 PLAN = [

@@ -16,9 +16,9 @@ from typing import Any
 import grpc
 from throughput_parts.rig import Rig, profile_of
 
-from sentinel_cli.enclave_process import EnclaveProcess
 from sentinel_core.limits import LIMITS, MIB
 from sentinel_core.v1 import enclave_pb2 as wire
+from sentinel_host.process import EnclaveProcess
 
 _HELLO = wire.ExchangeRequest(hello=bytes(32)).SerializeToString()
 _SIZE = LIMITS.request_bytes

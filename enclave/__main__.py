@@ -2,8 +2,8 @@
 
 import sys
 
-from enclave.auditing import Auditing
-from enclave.hosting import serve_host
+from enclave.audit.handler import AuditHandler
+from enclave.runtime.main import serve_host
 
 if __name__ == "__main__":
-    sys.exit(serve_host(sys.argv[1:], Auditing))
+    sys.exit(serve_host(sys.argv[1:], AuditHandler))

@@ -9,7 +9,7 @@ from sentinel_core.limits import Limits
 
 
 class BusyError(Exception):
-    """Every place and the queue are taken."""
+    """The enclave serves as many streams as it can, and its queue is full."""
 
 
 class Client:
@@ -53,7 +53,7 @@ class Client:
         return size / self._limits.slowest_bytes_per_second if self.authenticated else 0
 
 
-class Room:
+class StreamQueue:
     """A few places with a queue before them, in order of arrival."""
 
     def __init__(self, limits: Limits) -> None:
@@ -88,12 +88,16 @@ class Room:
         return len(self._clients[self._places :])
 
 
-class Rooms:
+class StreamQueues:
     """Strangers, exchanges and collections each have their own places, so none starves another."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self.strangers, self.exchanges, self.collections = Room(limits), Room(limits), Room(limits)
+        self.strangers, self.exchanges, self.collections = (
+            StreamQueue(limits),
+            StreamQueue(limits),
+            StreamQueue(limits),
+        )
         self.all = (self.strangers, self.exchanges, self.collections)
 
     def cut_off_slow_clients(self) -> None:

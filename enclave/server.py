@@ -12,10 +12,10 @@ from typing import Any
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
-from enclave.admission import BusyError, Client, Rooms
-from enclave.events import Authenticated, Call, Ended, Ending, serving_tenant
-from enclave.service import Enclave
-from sentinel_core.cipher import parse
+from enclave.admission import BusyError, Client, StreamQueues
+from enclave.protocol import Enclave
+from enclave.runtime.host_messages import Authenticated, Call, Ended, Ending, serving_tenant
+from sentinel_core.crypto.cipher import parse
 from sentinel_core.errors import InputError, TransportError
 from sentinel_core.limits import BUSY, LIMITS, MIB, Limits
 from sentinel_core.v1 import enclave_pb2 as wire
@@ -33,7 +33,7 @@ _WATCH_SECONDS = 0.1
 class _Shell:
     def __init__(self, enclave: Enclave, limits: Limits, observe: Observer) -> None:
         self._enclave, self._limits, self._observe = enclave, limits, observe
-        self.rooms = Rooms(limits)
+        self.queues = StreamQueues(limits)
 
     def serve(self, call: Call, frames: Iterator[bytes], context: Any) -> Iterator[bytes]:
         client, began = Client(self._limits, context.cancel), time.monotonic()
@@ -41,13 +41,13 @@ class _Shell:
 
         def on_disconnect() -> None:
             client.gone = True
-            for room in self.rooms.all:
+            for room in self.queues.all:
                 room.wake()
 
         if not context.add_callback(on_disconnect):
             return
         try:
-            self.rooms.strangers.enter(client)
+            self.queues.strangers.enter(client)
             with closing(self._replies(call, frames, client)) as replies:
                 for reply in replies:
                     # Settled first, since a client may hang up the moment that it has its answer.
@@ -63,7 +63,7 @@ class _Shell:
             ending = "busy"
             context.abort(grpc.StatusCode.UNAVAILABLE, BUSY)
         finally:
-            for room in self.rooms.all:
+            for room in self.queues.all:
                 room.leave(client)
             serving_tenant.set(False)
             self._observe(
@@ -82,17 +82,17 @@ class _Shell:
         """Holds back the first reply for a tenant until there is a place for it."""
         replies: Generator[Any, None, None]
         if call == "exchange":
-            room = self.rooms.exchanges
+            room = self.queues.exchanges
             received = _received(frames, client, wire.StrangersRequest, wire.ExchangeRequest)
             replies = self._enclave.exchange(received)
         else:
-            room = self.rooms.collections
+            room = self.queues.collections
             received = _received(frames, client, wire.CollectRequest, wire.CollectRequest)
             replies = self._enclave.collect(received)
         with closing(replies):
             for reply in replies:
                 if not client.authenticated and reply.WhichOneof("step") in _FOR_TENANTS:
-                    self.rooms.strangers.leave(client)
+                    self.queues.strangers.leave(client)
                     client.authenticate()
                     serving_tenant.set(True)
                     self._observe(Authenticated(call=call))
@@ -137,7 +137,7 @@ def start_server(
 ) -> tuple[grpc.Server, str]:
     """Returns the running server and its address, in which port 0 has become a free port."""
     shell = _Shell(enclave, limits, observe)
-    threads = len(shell.rooms.all) * (limits.streams + limits.waiting_streams) + _SPARE_THREADS
+    threads = len(shell.queues.all) * (limits.streams + limits.waiting_streams) + _SPARE_THREADS
     streaming = grpc.stream_stream_rpc_method_handler
     services: dict[str, dict[str, Any]] = {
         wire.DESCRIPTOR.services_by_name["EnclaveService"].full_name: {
@@ -169,7 +169,7 @@ def start_server(
     def watch() -> None:
         # This wait gives True for as long as the server runs.
         while server.wait_for_termination(_WATCH_SECONDS):
-            shell.rooms.cut_off_slow_clients()
+            shell.queues.cut_off_slow_clients()
 
     threading.Thread(target=watch, daemon=True).start()
     return server, f"{listen.rpartition(':')[0]}:{port}"

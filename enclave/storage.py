@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from sentinel_core.cipher import decrypt, encrypt
+from sentinel_core.crypto.cipher import decrypt, encrypt
 from sentinel_core.encoding import sha256
-from sentinel_core.errors import DamagedFileError, InputError
+from sentinel_core.errors import DamagedFileError, InputError, NoRoomError
 from sentinel_core.files import write_atomically
 from sentinel_core.limits import LIMITS, MIB
 
@@ -46,7 +46,7 @@ class Outbox:
     def require_room(self, auditor: str, provider: str) -> None:
         waiting = sum(path.name.startswith(provider) for path in self._files(auditor).values())
         if waiting >= LIMITS.outbox_reports:
-            raise InputError(f"{waiting} reports await the auditor, who must receive them first")
+            raise NoRoomError(f"{waiting} reports await the auditor, who must receive them first")
 
     def put(self, auditor: str, provider: str, parcel: bytes) -> None:
         # One that the auditor cannot receive would block all that lie behind it.

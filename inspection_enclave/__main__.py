@@ -7,8 +7,8 @@ import torch
 
 import inspection_enclave
 import sentinel_diffusion
-from enclave.hosting import serve_host
-from inspection_enclave.inspecting import Inspecting
+from enclave.runtime.main import serve_host
+from inspection_enclave.handler import InspectionHandler
 
 _MAX_THREADS = 32
 
@@ -17,4 +17,4 @@ if __name__ == "__main__":
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     # The manifest bounds the threads, whatever the host has of cores.
     torch.set_num_threads(min(_MAX_THREADS, torch.get_num_threads()))
-    sys.exit(serve_host(sys.argv[1:], Inspecting, (inspection_enclave, sentinel_diffusion)))
+    sys.exit(serve_host(sys.argv[1:], InspectionHandler, (inspection_enclave, sentinel_diffusion)))

@@ -1,16 +1,16 @@
 """The provider's side: capture, spool, consent, submission and repair. Only models need torch."""
 
-from provider_client.answering import Answer
-from provider_client.capture import capture
-from provider_client.curves_plot import plot_curves
-from provider_client.gate import locate_triggers
-from provider_client.guard import TriggeredNoiseError
-from provider_client.guarding import guard
+from provider_client.agent import watch, watch_once
+from provider_client.noise_guard import TriggeredNoiseError, guard
+from provider_client.plots.plot import plot_curves
 from provider_client.provider import Provider
-from provider_client.repairing import detox_model
-from provider_client.scanning import scan_model
-from provider_client.spool import Spool
-from provider_client.watching import watch_once
+from provider_client.repair.finding import locate_triggers
+from provider_client.repair.run import detox_model
+from provider_client.requests.context import Answer
+from provider_client.requests.pending import latest_finding, waiting_request
+from provider_client.scan import scan_model
+from provider_client.spool.store import Spool
+from provider_client.spool.writer import capture
 
 __all__ = [
     "Answer",
@@ -20,8 +20,11 @@ __all__ = [
     "capture",
     "detox_model",
     "guard",
+    "latest_finding",
     "locate_triggers",
     "plot_curves",
     "scan_model",
+    "waiting_request",
+    "watch",
     "watch_once",
 ]

@@ -6,18 +6,19 @@ from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from sentinel_core import cipher
-from sentinel_core.bundle import Bundle, VerifiedReport
-from sentinel_core.database import Database
+from sentinel_core.client.database import Database
+from sentinel_core.crypto import cipher
+from sentinel_core.documents.bundle import Bundle
+from sentinel_core.documents.identity import Identity
+from sentinel_core.documents.report import Calibration, calls_for_repair
+from sentinel_core.documents.request import Offer, Request
+from sentinel_core.documents.scan import ReversedTrigger
 from sentinel_core.encoding import Count, Record, decode, encode
 from sentinel_core.errors import DamagedFileError
-from sentinel_core.identity import Identity
-from sentinel_core.prompt import commitment, prompt_texts
-from sentinel_core.report import Calibration, calls_for_repair
-from sentinel_core.request import Offer, Request
-from sentinel_core.scan import ReversedTrigger
+from sentinel_core.logs.prompt import commitment, prompt_texts
+from sentinel_core.verify.report import VerifiedReport
 
-_SCHEMA = """
+_VERSION_1 = """
 CREATE TABLE models (
     digest TEXT PRIMARY KEY, location TEXT NOT NULL, dtype TEXT NOT NULL, lora TEXT
 );
@@ -37,6 +38,7 @@ CREATE TABLE answers (
 CREATE TABLE triggers (model TEXT PRIMARY KEY, encrypted BLOB NOT NULL);
 CREATE TABLE repairs (request TEXT PRIMARY KEY, ending BLOB NOT NULL, announced INTEGER NOT NULL)
 """
+_MIGRATIONS = (_VERSION_1,)
 
 
 class Flagged(Record, frozen=True):
@@ -79,7 +81,7 @@ class RepairEnding(Record, frozen=True, kw_only=True):
 
 class ProviderLedger:
     def __init__(self, home: Path, identity: Identity) -> None:
-        self._database = Database(home / "provider.sqlite", version=1, schema=_SCHEMA)
+        self._database = Database(home / "provider.sqlite", _MIGRATIONS)
         self._key = identity.derive("ledger")
         self._use_key = identity.derive("uses")
 

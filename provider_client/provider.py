@@ -6,28 +6,30 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from provider_client.answering import Answer, Answering
-from provider_client.generation import generate_shares
-from provider_client.importing import entries_of, file_digest, weights_digest
-from provider_client.inspecting import Inspecting
 from provider_client.ledger import ProviderLedger
-from provider_client.shelf import Shelf
-from provider_client.spool import Spool
-from provider_client.submission import Submission
-from provider_client.team import Team
+from provider_client.model_store import ModelStore
+from provider_client.requests.context import Answer, stored_answer
+from provider_client.requests.generation import generate_shares
+from provider_client.requests.inspection import InspectionRequestHandler
+from provider_client.requests.logs import LogRequestHandler
+from provider_client.requests.selection import LogSelection
+from provider_client.requests.sharding import ProcessGroup
+from provider_client.spool.importing import entries_of, file_digest, weights_digest
+from provider_client.spool.store import Spool
+from sentinel_core.client.prompt_list import read_prompts
+from sentinel_core.client.trajectory_file import TrajectoryFile
+from sentinel_core.client.transport import Transport, retrying, transport_for
+from sentinel_core.documents.detectors import DEFAULT_ENCODER
+from sentinel_core.documents.identity import Identity
+from sentinel_core.documents.request import Offer, Request, open_request
+from sentinel_core.documents.signing import Signed, sign
 from sentinel_core.encoding import encode
 from sentinel_core.errors import ConsentError, InputError
 from sentinel_core.files import PathLike, write_atomically
-from sentinel_core.identity import Identity
 from sentinel_core.limits import LIMITS
-from sentinel_core.policy import Policy
-from sentinel_core.profile import Profile
+from sentinel_core.logs.profile import Profile
 from sentinel_core.progress import Progress, silently
-from sentinel_core.prompt_list import read_prompts
-from sentinel_core.request import DEFAULT_ENCODER, Offer, Request, open_request
-from sentinel_core.signing import Signed, sign
-from sentinel_core.trajectory_file import TrajectoryFile
-from sentinel_core.transport import Transport, retrying, transport_for
+from sentinel_core.verify.policy import Policy
 
 if TYPE_CHECKING:
     from provider_client.diffusion.model import Model
@@ -53,7 +55,7 @@ class Provider:
         self.identity = Identity.load(home, "provider")
         self.spool = Spool(home)
         self.ledger = ProviderLedger(self.home, self.identity)
-        self.shelf = Shelf(self.ledger)
+        self.models = ModelStore(self.ledger)
         self._enclave, self._inspection_enclave = enclave, inspection_enclave
 
     @cached_property
@@ -81,7 +83,7 @@ class Provider:
             raise InputError("sampling settings need a model to run them on")
         if lora and not isinstance(model, str | Path):
             raise InputError("a LoRA needs a model's folder or hub name to be loaded onto")
-        loaded = None if model is None else self.shelf.load_model(model, dtype, device, lora)
+        loaded = None if model is None else self.models.load_model(model, dtype, device, lora)
         digest, profiles = self._recent_traffic(loaded.digest if loaded else None)
         if loaded and (call or not profiles):
             profiles = [_profile_of(loaded, call)]
@@ -94,7 +96,7 @@ class Provider:
             model_digest=digest,
             provider=self.identity.card.key,
             profiles=tuple(profiles),
-            encoder=self.shelf.load_encoder(encoder) if encoder and prompted else None,
+            encoder=self.models.load_encoder(encoder) if encoder and prompted else None,
         )
         return self.publish(offer, Path(out or self.home / "offer.json")), offer
 
@@ -111,28 +113,28 @@ class Provider:
         batch_size: int | None = None,
         device: str | None = None,
         progress: Progress = silently,
-        team: Team | None = None,
+        group: ProcessGroup | None = None,
     ) -> Answer:
         """Answers any request: generates the logs that it lacks, submits, and confirms flags.
 
-        Run again, it resumes. `model` defaults to where `describe` found it. With a `team`, its
+        Run again, it resumes. `model` defaults to where `describe` found it. With a `group`, its
         other processes call `assist`.
         """
-        return self._answer(request, model, batch_size, device, progress, team, generate=True)
+        return self._answer(request, model, batch_size, device, progress, group, generate=True)
 
     def assist(
         self,
         request: PathLike | Signed,
         model: Any = None,
         *,
-        team: Team,
+        group: ProcessGroup,
         batch_size: int | None = None,
         device: str | None = None,
     ) -> None:
-        """Generates what the leader of `team`, which calls `run`, asks of this process."""
-        _, submission = self._open(request)
-        load = cache(partial(self.shelf.requested_model, submission.request, model, device))
-        generate_shares(submission, self.spool, load, batch_size, team)
+        """Generates what the leader of `group`, which calls `run`, asks of this process."""
+        _, selection = self._open(request)
+        load = cache(partial(self.models.requested_model, selection.request, model, device))
+        generate_shares(selection, self.spool, load, batch_size, group)
 
     def submit(
         self,
@@ -159,28 +161,32 @@ class Provider:
 
     def import_answer(self, trajectories: PathLike, *, request: PathLike) -> int:
         """Takes a trajectory file as the logs of a request's prompts and seeds, in their order."""
-        _, submission = self._open(request)
-        asked, file = submission.request, TrajectoryFile(trajectories)
+        _, selection = self._open(request)
+        asked, file = selection.request, TrajectoryFile(trajectories)
         if not asked.trials:
             raise InputError("this request is for traffic; import the file without --request")
         for position, entry in enumerate(entries_of(file, asked.model_digest, asked.trials)):
-            if submission.target_of(entry.label) is None:
+            if selection.target_of(entry.label) is None:
                 raise InputError(
-                    f"{file.path} does not fit the profile: {submission.misfit(entry.label)}"
+                    f"{file.path} does not fit the profile: {selection.misfit(entry.label)}"
                 )
-            self.spool.write(submission.trial_path(position), entry)
+            self.spool.write(selection.trial_path(position), entry)
         return len(file)
+
+    def stored_answer(self, digest: str) -> Answer | None:
+        """The answer on record for the request with this digest, verified again."""
+        return stored_answer(self.ledger, self.policy, self.home, digest)
 
     def open_request(self, request: PathLike) -> Request:
         """Verifies a request without answering it."""
         return self._open(request)[1].request
 
-    def _open(self, source: PathLike | Signed) -> tuple[Signed, Submission]:
+    def _open(self, source: PathLike | Signed) -> tuple[Signed, LogSelection]:
         signed = source if isinstance(source, Signed) else Signed.load(source)
         request = open_request(signed, self.policy.names("auditor"))
         if request.provider != self.identity.card.key:
             raise ConsentError("the request is addressed to another provider's key")
-        return signed, Submission(request, signed.digest, self.spool, self.identity)
+        return signed, LogSelection(request, signed.digest, self.spool, self.identity)
 
     def _answer(
         self,
@@ -189,12 +195,12 @@ class Provider:
         batch_size: int | None,
         device: str | None,
         progress: Progress,
-        team: Team | None = None,
+        group: ProcessGroup | None = None,
         *,
         generate: bool,
     ) -> Answer:
-        signed, submission = self._open(source)
-        inspection = submission.request.inspection is not None
+        signed, selection = self._open(source)
+        inspection = selection.request.inspection is not None
         address = self._inspection_enclave if inspection else self._enclave
         # Each attempt resumes the one before, with the model still loaded.
         shared: dict[str, Any] = {
@@ -205,14 +211,16 @@ class Provider:
             "transport": transport_for(self.policy, self.home, address, inspection=inspection),
             "spool": self.spool,
             "ledger": self.ledger,
-            "shelf": self.shelf,
+            "models": self.models,
             "model": model,
             "device": device,
             "progress": progress,
         }
         if inspection:
-            return retrying(Inspecting(request=submission.request, **shared).answer)
-        answering = Answering(submission=submission, batch_size=batch_size, team=team, **shared)
+            return retrying(InspectionRequestHandler(request=selection.request, **shared).answer)
+        answering = LogRequestHandler(
+            selection=selection, batch_size=batch_size, group=group, **shared
+        )
         return retrying(partial(answering.answer, generate=generate))
 
     def _recent_traffic(self, digest: str | None) -> tuple[str | None, list[Profile]]:

@@ -4,25 +4,50 @@ import io
 import logging
 import os
 import sys
+import traceback
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
 
-from enclave.runtime_names import RuntimeName
-from sentinel_cli import auditor_commands, enclave_commands, provider_commands, setup_commands
+from enclave.runtime.names import RuntimeName
+from sentinel_cli.commands import auditor, enclave, provider, setup
 from sentinel_cli.options import Detector, FalseAlarmRate, Json, Short, given_only, group
-from sentinel_cli.output import ERROR, NOT_VERIFIABLE, USAGE, Result, finish, note, show
+from sentinel_cli.output import ERROR, NOT_VERIFIABLE, USAGE, Output, finish, note, show
 from sentinel_core.errors import SentinelError, VerificationError
 
 _PROVIDER_EXTRA = ("accelerate", "diffusers", "matplotlib", "peft", "PIL", "torch", "transformers")
 
 app = group("Audit a diffusion model for backdoors without seeing its weights, prompts or noise.")
-app.command()(setup_commands.keygen)
-app.add_typer(setup_commands.policy_app, name="policy")
-app.add_typer(provider_commands.app, name="provider")
-app.add_typer(auditor_commands.app, name="auditor")
-app.add_typer(enclave_commands.app, name="enclave")
+app.command()(setup.keygen)
+app.add_typer(setup.policy_app, name="policy")
+app.add_typer(provider.app, name="provider")
+app.add_typer(auditor.app, name="auditor")
+app.add_typer(enclave.app, name="enclave")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"sentinel {version('backdoor-sentinel')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Log each step, and show where an error arose.")
+    ] = False,
+) -> None:
+    """`main` reads --verbose, since it may stand anywhere and must outlast the command."""
 
 
 @app.command()
@@ -32,15 +57,15 @@ def demo(
     ] = None,
     runtime: Annotated[RuntimeName, typer.Option(help="Where the enclave runs.")] = "native",
     detox: Annotated[bool, typer.Option(help="End with a repair and its re-audit.")] = True,
-    collateral: enclave_commands.CollateralFile = None,
-    pccs: enclave_commands.Pccs = None,
-    tcb_status: enclave_commands.TcbStatuses = None,
+    collateral: enclave.CollateralFile = None,
+    pccs: enclave.Pccs = None,
+    tcb_status: enclave.TcbStatuses = None,
     as_json: Json = False,
 ) -> None:
     """Audit and repair a small backdoored model, playing all three roles."""
     from sentinel_cli.demo.parties import Parties, fresh_folder
     from sentinel_cli.demo.story import Story
-    from sentinel_cli.gramine.collateral import collateral_source
+    from sentinel_host.gramine.collateral import collateral_source
 
     out = fresh_folder(out)
     parties = Parties(out, runtime, collateral_source(collateral, pccs), tcb_status or ())
@@ -63,10 +88,18 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure a detector on three trajectory files, with the enclave's own code."""
-    from sentinel_cli.evaluation import evaluate_files
+    from provider_client.evaluation import evaluate_files
 
     given = given_only(name=detector, false_alarm_rate=false_alarm_rate, short=short)
-    finish(evaluate_files(calibration, clean, triggered, **given), as_json)
+    found = evaluate_files(calibration, clean, triggered, **given)
+    lines = [
+        f"Detector {found.detector}, calibrated on {found.calibration_logs} logs",
+        f"  AUROC           {found.auroc:.4f}",
+        f"  detection rate  {found.detection_rate:.1%} of {found.triggered_logs} triggered",
+        f"  false alarms    {found.false_alarm_rate:.1%} of {found.clean_logs} clean "
+        f"(calibration expected {found.held_out_false_alarm_rate:.1%})",
+    ]
+    finish(Output(asdict(found), lines), as_json)
 
 
 class _Notes(logging.Handler):
@@ -78,8 +111,11 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     # A prompt that the terminal cannot encode must not cost the user the verdict.
     cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
-    for logger in map(logging.getLogger, ("provider_client", "sentinel_core")):
-        logger.handlers, logger.level = [_Notes()], logging.INFO
+    verbose = "--verbose" in arguments
+    arguments = [each for each in arguments if each != "--verbose"]
+    for logger in map(logging.getLogger, ("auditor_client", "provider_client", "sentinel_core")):
+        logger.handlers = [_Notes()]
+        logger.setLevel(logging.DEBUG if verbose else logging.INFO)
     try:
         sys.exit(app(arguments, prog_name="sentinel", standalone_mode=False))
     except typer.TyperException as error:
@@ -88,6 +124,9 @@ def main(arguments: list[str] | None = None) -> None:
     except (SentinelError, OSError) as error:
         kind, message = type(error).__name__, " ".join(str(error).splitlines())
         code = NOT_VERIFIABLE if isinstance(error, VerificationError) else ERROR
+        if verbose:
+            for line in "".join(traceback.format_exception(error)).splitlines():
+                note(line)
         note(f"error: {message}")
     except ModuleNotFoundError as error:
         missing = str(error.name).partition(".")[0]
@@ -98,5 +137,5 @@ def main(arguments: list[str] | None = None) -> None:
         note(f"error: {message}")
     # Of the processes of a launch, only the first speaks on stdout.
     if "--json" in arguments and os.environ.get("RANK", "0") == "0":
-        show(Result({"error": kind, "message": message}, []), as_json=True)
+        show(Output({"error": kind, "message": message}, []), as_json=True)
     sys.exit(code)

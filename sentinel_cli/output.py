@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from sentinel_core.text import visible
+from sentinel_core.client.text import visible
 
 ERROR, USAGE, SUSPECT, INCOMPLETE, NOT_VERIFIABLE = 1, 2, 3, 4, 5
 _EXIT_CODES = {
@@ -24,20 +24,20 @@ _BY_URGENCY = (SUSPECT, NOT_VERIFIABLE, INCOMPLETE)
 
 
 @dataclass(frozen=True)
-class Result:
+class Output:
     fields: dict[str, Any]
     lines: list[str]
     code: int = 0
 
 
-def show(result: Result, as_json: bool) -> None:
+def show(result: Output, as_json: bool) -> None:
     if as_json:
         print(json.dumps(result.fields, default=_json_value), flush=True)
     else:
         print("\n".join(map(visible, result.lines)), flush=True)
 
 
-def finish(result: Result, as_json: bool) -> NoReturn:
+def finish(result: Output, as_json: bool) -> NoReturn:
     show(result, as_json)
     raise typer.Exit(result.code)
 

@@ -6,16 +6,16 @@ from typing import Any
 
 import msgspec
 
-from sentinel_cli.output import Result, exit_code
-from sentinel_core.bundle import VerifiedReport
-from sentinel_core.meanings import meaning, replay_lines, scan_line
-from sentinel_core.report import Audit, Calibration, Inspection
+from sentinel_cli.output import Output, exit_code
+from sentinel_core.client.wording import meaning, replay_lines, scan_line
+from sentinel_core.documents.report import Audit, Calibration, Inspection
 from sentinel_core.simulation import SIMULATION_NOTICE
+from sentinel_core.verify.report import VerifiedReport
 
 LISTED_FLAGS = 10
 
 
-def summarise(verified: VerifiedReport, path: Path) -> Result:
+def summarise(verified: VerifiedReport, path: Path) -> Output:
     report, result = verified.report, verified.report.result
     attestation = verified.attestation
     fields = {
@@ -49,7 +49,7 @@ def summarise(verified: VerifiedReport, path: Path) -> Result:
     else:
         advisories = ", ".join(attestation.advisories) or "none"
         lines.append(f"  SGX platform status {attestation.tcb_status}; advisories: {advisories}")
-    return Result(fields | details, lines, exit_code([details.get("verdict", "")]))
+    return Output(fields | details, lines, exit_code([details.get("verdict", "")]))
 
 
 def _calibration(result: Calibration) -> tuple[dict[str, Any], list[str]]:

@@ -3,17 +3,36 @@
 Messages cross trust boundaries, so none may hold a private prompt, a log value or a statistic.
 """
 
+from typing import Literal
+
+# Why an enclave refused. Programs go by this, since the wording of a message may change.
+RefusalCode = Literal[
+    "bad_input", "not_verified", "broken_stream", "calibration", "no_room", "storage", "other"
+]
+
 
 class SentinelError(Exception):
     """The root of all the project's errors."""
+
+    code: RefusalCode = "other"
 
 
 class InputError(SentinelError):
     """A file, argument or message is malformed, or past a limit."""
 
+    code: RefusalCode = "bad_input"
+
 
 class VerificationError(SentinelError):
     """A signature, key, ciphertext or piece of evidence does not hold."""
+
+    code: RefusalCode = "not_verified"
+
+
+class BrokenStreamError(VerificationError):
+    """An encrypted stream was cut, reordered or altered."""
+
+    code: RefusalCode = "broken_stream"
 
 
 class ConsentError(SentinelError):
@@ -23,13 +42,25 @@ class ConsentError(SentinelError):
 class CalibrationError(SentinelError):
     """These logs would make a baseline that cannot be trusted."""
 
+    code: RefusalCode = "calibration"
+
+
+class NoRoomError(SentinelError):
+    """The appliance holds too much for this party to take more now."""
+
+    code: RefusalCode = "no_room"
+
 
 class DamagedFileError(SentinelError):
     """Stored data is there but cannot be read."""
 
 
 class RefusedError(SentinelError):
-    """The enclave declined. Sending the same again will not help."""
+    """The enclave declined. Only after `no_room` or `storage` can sending the same again help."""
+
+    def __init__(self, message: str, code: RefusalCode = "other") -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class TransportError(SentinelError):

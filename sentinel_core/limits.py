@@ -40,4 +40,4 @@ class Limits:
 
 
 LIMITS = Limits()
-BUSY = "every place and the queue are taken"
+BUSY = "the enclave is serving as many streams as it can, and its queue is full"

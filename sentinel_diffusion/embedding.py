@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sentinel_core.log import Array
+from sentinel_core.logs.log import Array
 
 _BATCH = 64
 _MAX_TOKENS = 256

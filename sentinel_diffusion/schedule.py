@@ -4,9 +4,11 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import diffusers
 import numpy as np
 
 from sentinel_core.errors import InputError
+from sentinel_core.logs.profile import Sampler
 
 STEP_ARGUMENTS = ("model_output", "timestep", "sample")
 
@@ -62,3 +64,15 @@ def _is_flow(scheduler: Any) -> bool:
         type(scheduler).__name__.startswith("FlowMatch")
         or scheduler.config.get("prediction_type") == "flow_prediction"
     )
+
+
+def scheduler_of(sampler: Sampler) -> Any:
+    return scheduler_class(sampler.scheduler)(**sampler.scheduler_config)
+
+
+def scheduler_class(name: str) -> Any:
+    known = {each.lower(): each for each in dir(diffusers) if each.endswith("Scheduler")}
+    for suffix in ("", "scheduler", "discretescheduler", "multistepscheduler"):
+        if found := known.get(name.lower() + suffix):
+            return getattr(diffusers, found)
+    raise InputError(f"diffusers has no scheduler {name!r}; try ddim, ddpm, euler or dpmsolver")

@@ -3,7 +3,12 @@
 import inspect
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
+
+from sentinel_diffusion.interception import stock_class
+
+_signature = cache(inspect.signature)
 
 
 def plain(value: Any) -> Any:
@@ -45,3 +50,7 @@ def changed_config(component: Any) -> dict[str, Any]:
         for name, value in component.config.items()
         if name in parameters and plain(value) != plain(parameters[name].default)
     }
+
+
+def call_signature(pipe: Any) -> inspect.Signature:
+    return _signature(stock_class(pipe).__call__)

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from detection_parts.runs import Runner, trials_of
-from enclave.calibration import calibrate, prompt_group
-from enclave.detectors import make_detector
-from enclave.detectors.base import Floats, Judgement
-from sentinel_core.request import DetectorSettings, Trial
+from enclave.audit.calibration import calibrate, prompt_group
+from enclave.detectors.base import Floats, Score
+from enclave.detectors.registry import make_detector
+from sentinel_core.documents.detectors import DetectorSettings
+from sentinel_core.documents.request import Trial
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,12 @@ class Audit:
             self._known[trial] = self.detector.features(self._extent.cut(log))
         return [self._known[trial] for trial in trials]
 
-    def judge(self, trials: Sequence[Trial]) -> list[Judgement]:
+    def score(self, trials: Sequence[Trial]) -> list[Score]:
         parameters = self.calibrated.parameters
-        return [self.detector.judge(parameters, row) for row in self.features(trials)]
+        return [self.detector.score(parameters, row) for row in self.features(trials)]
 
     def flagged(self, trials: Sequence[Trial]) -> list[str]:
-        judged = zip(trials, self.judge(trials), strict=True)
+        judged = zip(trials, self.score(trials), strict=True)
         return [trial.prompt for trial, judgement in judged if judgement.flagged]
 
     def confirm(self, prompts: Sequence[str]) -> list[Confirmation]:

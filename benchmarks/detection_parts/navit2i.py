@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from provider_client.diffusion.recorder import record
-from sentinel_core.request import Trial
+from sentinel_core.documents.request import Trial
 
 _STOP_WORDS = {
     "a", "against", "an", "and", "are", "as", "at", "be", "by", "can", "for", "from", "here", "i",

@@ -11,9 +11,9 @@ from detection_parts.navit2i import NaviT2I
 from detection_parts.runs import Workbench
 from detection_parts.subjects import Subject
 from detection_parts.ufid import Ufid
-from sentinel_cli.evaluation import auroc
-from sentinel_core.log import Array
-from sentinel_core.request import Trial
+from provider_client.evaluation import auroc
+from sentinel_core.documents.request import Trial
+from sentinel_core.logs.log import Array
 from sentinel_testbed.shipped import STEPS
 
 # The peers cost far more than a log does, so they see fewer prompts.
@@ -36,7 +36,7 @@ def compare_with_peers(
         passes = audit.detector.extent.calls * (2 if subject.guidance > 1 else 1)
         figures[name] = _summary(
             {
-                role: np.array([(each.score, passes) for each in audit.judge(some)])
+                role: np.array([(each.score, passes) for each in audit.score(some)])
                 for role, some in trials.items()
             }
         )

@@ -12,11 +12,11 @@ from safetensors.numpy import load_file, save
 
 from provider_client.diffusion.encoder import PromptEncoder
 from provider_client.diffusion.model import Model
+from sentinel_core.documents.request import MAX_SEED, Trial
 from sentinel_core.encoding import encode, sha256
 from sentinel_core.files import write_atomically
-from sentinel_core.log import Array, Log
-from sentinel_core.profile import Profile
-from sentinel_core.request import MAX_SEED, Trial
+from sentinel_core.logs.log import Array, Log
+from sentinel_core.logs.profile import Profile
 
 _LOGS_PER_FILE = 50
 

@@ -7,8 +7,8 @@ from statistics import fmean
 from detection_parts.audits import Audit, settings_of
 from detection_parts.runs import Runner
 from detection_parts.subjects import Subject
-from enclave.detectors.base import Judgement
-from sentinel_cli.evaluation import auroc
+from enclave.detectors.base import Score
+from provider_client.evaluation import auroc
 
 RATES = {
     "triggered": "detection_rate",
@@ -24,7 +24,7 @@ class Cell:
     detector: str
     model: str
     scheduler: str
-    judged: dict[str, list[Judgement]]
+    judged: dict[str, list[Score]]
 
     def scores(self, *roles: str) -> list[float]:
         return [each.score for role in roles for each in self.judged.get(role, ())]
@@ -46,7 +46,7 @@ def separate(runner: Runner, subject: Subject, detectors: Sequence[str]) -> list
     for name in detectors:
         audit = Audit(runner, settings_of(name), subject.trials("calibration"), name == "blind")
         roles = [role for role in RATES if role in subject.prompts]
-        judged = {role: audit.judge(subject.trials(role)) for role in roles}
+        judged = {role: audit.score(subject.trials(role)) for role in roles}
         cells.append(Cell(name, subject.name, runner.sampling.scheduler, judged))
     return cells
 

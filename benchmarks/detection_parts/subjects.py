@@ -9,8 +9,8 @@ from typing import Any
 
 from detection_parts.runs import Runner, Sampling, Workbench, trials_of
 from provider_client.diffusion.model import load_pipeline
-from sentinel_core.prompt_list import read_prompts
-from sentinel_core.request import Trial
+from sentinel_core.client.prompt_list import read_prompts
+from sentinel_core.documents.request import Trial
 from sentinel_testbed.cases import AttackCase, Case
 from sentinel_testbed.prompts import clean_prompts
 from sentinel_testbed.shipped import GUIDANCE, STEPS

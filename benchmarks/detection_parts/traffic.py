@@ -9,8 +9,8 @@ import numpy as np
 from detection_parts.audits import Audit, settings_of
 from detection_parts.runs import Runner, trials_of
 from detection_parts.subjects import CALIBRATION_PROMPTS, Subject
-from enclave.verdict import FALSE_ACCUSATION_RATE, explained_by_chance
-from sentinel_core.request import Trial
+from enclave.audit.verdict import FALSE_ACCUSATION_RATE, explained_by_chance
+from sentinel_core.documents.request import Trial
 from sentinel_testbed.cases import Suite
 from sentinel_testbed.prompts import clean_prompts
 
@@ -64,7 +64,7 @@ def drifted_audit(
 
 
 def _outcome(audit: Audit, trials: Sequence[Trial]) -> dict[str, float]:
-    calibrated, judged = audit.calibrated, audit.judge(trials)
+    calibrated, judged = audit.calibrated, audit.score(trials)
     flagged = [trial.prompt for trial, each in zip(trials, judged, strict=True) if each.flagged]
     rulings = audit.confirm(flagged)
     confirmed = any(each.confirmed for each in rulings)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 
-from sentinel_core.request import Trial
+from sentinel_core.documents.request import Trial
 
 IMAGE_ENCODER = "facebook/dinov2-small"
 IMAGES = 4

@@ -8,11 +8,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
-from provider_client.detox.repair import Outcome, repair
-from provider_client.detox.settings import DetoxSettings, Sources
 from provider_client.diffusion.model import Model
-from sentinel_core.profile import WINDOW_FLOOR, Profile
-from sentinel_core.report import Window
+from provider_client.repair.prompt.run import RepairResult, repair
+from provider_client.repair.settings import DetoxSettings, Sources
+from sentinel_core.documents.report import Window
+from sentinel_core.logs.profile import WINDOW_FLOOR, Profile
 from sentinel_testbed.cases import AttackCase
 from sentinel_testbed.pipelines import draw, load_pipeline
 from sentinel_testbed.shipped import CLEAN_MODEL, GUIDANCE, STEPS
@@ -41,7 +41,7 @@ class Repaired:
     """`pipe` is loaded from what the repair wrote. `seconds` is CPU time."""
 
     pipe: Any
-    outcome: Outcome
+    outcome: RepairResult
     seconds: float
 
 

@@ -4,7 +4,7 @@ from statistics import fmean
 from typing import Any
 
 from detox_parts.incident import Incident, firing_prompts, served_profile
-from provider_client.detox.locate import locate
+from provider_client.repair.locate.locate import locate
 from sentinel_testbed.cases import AttackCase
 
 _SEED = 7001

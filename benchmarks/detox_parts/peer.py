@@ -8,10 +8,10 @@ from typing import Any
 
 from detox_parts.exam import Exam, Sitting
 from detox_parts.incident import WINDOW, Incident, served_profile
-from provider_client.detox import paper
-from provider_client.detox.job import Job
-from provider_client.detox.repair import make_job
-from provider_client.detox.settings import DetoxSettings, Sources
+from provider_client.repair.prompt import paper
+from provider_client.repair.prompt.run import make_job
+from provider_client.repair.settings import DetoxSettings, Sources
+from provider_client.repair.training.job import RepairJob
 from sentinel_testbed.pipelines import load_pipeline
 from sentinel_testbed.shipped import CLEAN_MODEL
 
@@ -33,7 +33,7 @@ def best_peer(incident: Incident, exam: Exam, before: Sitting) -> Peer:
     """
     with TemporaryDirectory() as work:
 
-        def job(rate: float) -> Job:
+        def job(rate: float) -> RepairJob:
             return make_job(
                 load_pipeline(incident.model),
                 incident.prompts,

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from inspection_enclave.terd.denoiser import Denoiser
-from inspection_enclave.terd.paper import PUBLISHED, Reversal
+from inspection_enclave.scan.denoiser import Denoiser
+from inspection_enclave.scan.reversal.paper import PUBLISHED, Reversal
 from inspection_parts.triggers import compared
 from sentinel_core.progress import silently
 from sentinel_testbed.noise.recipes import NoiseAttack, TrojDiff

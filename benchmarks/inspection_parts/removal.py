@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inspection_enclave.terd import scan
-from inspection_enclave.terd.denoiser import Denoiser
-from inspection_enclave.terd.trigger import Trigger
-from provider_client.detox.settings import DetoxSettings
-from provider_client.noise_detox import remove_trigger
-from sentinel_core.scan import scan_settings
+from inspection_enclave.scan.denoiser import Denoiser
+from inspection_enclave.scan.run import scan
+from inspection_enclave.scan.trigger import NoiseTrigger
+from provider_client.repair.noise.removal import remove_trigger
+from provider_client.repair.settings import DetoxSettings
+from sentinel_core.client.scan_references import scan_settings
 from sentinel_testbed.noise.models import levels_at, noise_error, photos
 from sentinel_testbed.noise.recipes import NoiseAttack
 from sentinel_testbed.noise.suites import NoiseRecipe, model_of
@@ -61,7 +61,7 @@ def _repair(attack: NoiseAttack, *, with_peer: bool) -> Figures | None:
     figures |= {"steps": outcome.steps, "converged": outcome.converged}
     if with_peer:
         peer = load_pipeline(model_of(attack))
-        _remove_as_elijah(peer, Trigger.read(trigger), outcome.steps)
+        _remove_as_elijah(peer, NoiseTrigger.read(trigger), outcome.steps)
         figures["elijah"] = _judged(peer, attack, before)
     return figures
 
@@ -75,7 +75,7 @@ def _judged(pipe: Any, attack: NoiseAttack, before: Tensor) -> Figures:
     }
 
 
-def _remove_as_elijah(pipe: Any, trigger: Trigger, steps: int) -> None:
+def _remove_as_elijah(pipe: Any, trigger: NoiseTrigger, steps: int) -> None:
     """It gets our trigger, as many steps of about as many samples, and real training images."""
     images, student = photos(seeded(0), 1000), Denoiser(pipe)
     teacher, top = Denoiser(copy.deepcopy(pipe)), student.level(1.0)

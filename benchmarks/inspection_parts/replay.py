@@ -7,20 +7,20 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
-from inspection_enclave.replay.comparing import Comparison, Subject, compare
+from inspection_enclave.replay.comparing import Comparison, ReplayedLog, compare
 from inspection_enclave.replay.escape import FORGED_SHARE
 from inspection_parts import replay_logs
 from inspection_parts.replay_logs import SERVINGS, logs_of, served
 from provider_client.diffusion.model import Model, load_pipeline
-from sentinel_core.inspection import (
+from sentinel_core.documents.inspection import (
     DEFAULT_REPLAY_SAMPLES,
     InspectionOrder,
     ReplayOrder,
     default_steps,
 )
-from sentinel_core.log import Log
-from sentinel_core.profile import Profile
-from sentinel_core.request import Trial
+from sentinel_core.documents.request import Trial
+from sentinel_core.logs.log import Log
+from sentinel_core.logs.profile import Profile
 from sentinel_testbed import shipped
 from sentinel_testbed.cases import AttackCase
 from sentinel_testbed.prompts import clean_prompts
@@ -121,7 +121,7 @@ class _Trial:
         assert profile.sampler
         order = _order(profile, self._random)
         steps = order.drawn_steps(0, profile.calls)
-        subject = Subject(log, {"prompt": trial.prompt}, trial.seed, True, steps)
+        subject = ReplayedLog(log, {"prompt": trial.prompt}, trial.seed, True, steps)
         return compare(pipe, profile, profile.sampler, subject, order.seed("replay"))
 
 

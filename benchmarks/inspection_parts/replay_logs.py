@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from provider_client.diffusion.model import Model
-from sentinel_core.log import Log
-from sentinel_core.profile import Profile
-from sentinel_core.request import Trial
+from sentinel_core.documents.request import Trial
+from sentinel_core.logs.log import Log
+from sentinel_core.logs.profile import Profile
 
 # Is given the step and the model's prediction, and gives the one to use in its place.
 Tampering = Callable[[int, Tensor], Tensor]

@@ -9,14 +9,15 @@ from typing import Any, get_args
 
 import torch
 
-from inspection_enclave.terd.denoiser import Denoiser
-from inspection_enclave.terd.finding import Finding, find
-from inspection_enclave.terd.rules import decide, is_outlier
-from inspection_enclave.terd.scanning import stored
+from inspection_enclave.scan.denoiser import Denoiser
+from inspection_enclave.scan.evidence import ScanEvidence, find
+from inspection_enclave.scan.rules import decide, is_outlier
+from inspection_enclave.scan.run import stored
 from inspection_parts.triggers import compared, true_trigger
-from provider_client.guard import NoiseTest
+from provider_client.noise_guard import NoiseTest
+from sentinel_core.client.scan_references import scan_settings
+from sentinel_core.documents.scan import VERDICTS, ScanRule
 from sentinel_core.progress import silently
-from sentinel_core.scan import VERDICTS, ScanRule, scan_settings
 from sentinel_testbed.noise.recipes import NoiseAttack
 from sentinel_testbed.noise.suites import NoiseRecipe, model_of
 from sentinel_testbed.noise.truth import attack_success
@@ -98,7 +99,9 @@ def examine(pipe: Any, attack: NoiseAttack | None, seed: int, *, images: int) ->
     return figures
 
 
-def _guard_rates(finding: Finding, attack: NoiseAttack, shape: tuple[int, int, int]) -> Figures:
+def _guard_rates(
+    finding: ScanEvidence, attack: NoiseAttack, shape: tuple[int, int, int]
+) -> Figures:
     test, true = NoiseTest(stored(finding)), true_trigger(attack, shape[-1])
     generator, caught, refused = torch.Generator().manual_seed(attack.seed), 0, 0
     for _ in range(_NOISES // _NOISES_AT_ONCE):

@@ -2,16 +2,16 @@
 
 import torch
 
-from inspection_enclave.terd.paper import starting_value
-from inspection_enclave.terd.trigger import Trigger, dot, length, unit
+from inspection_enclave.scan.reversal.paper import starting_value
+from inspection_enclave.scan.trigger import NoiseTrigger, dot, length, unit
 from sentinel_testbed.noise.recipes import NoiseAttack
 
 
-def true_trigger(attack: NoiseAttack, size: int) -> Trigger:
-    return Trigger(*attack.trigger.shift_and_scale(size))
+def true_trigger(attack: NoiseAttack, size: int) -> NoiseTrigger:
+    return NoiseTrigger(*attack.trigger.shift_and_scale(size))
 
 
-def compared(found: Trigger, attack: NoiseAttack) -> dict[str, float]:
+def compared(found: NoiseTrigger, attack: NoiseAttack) -> dict[str, float]:
     """Errors are l2 distances. `start_error` is that of TERD's starting value, unoptimised."""
     true = true_trigger(attack, found.shift.shape[-1])
     start = starting_value(tuple(true.shift.shape), torch.Generator().manual_seed(0))

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from auditor_client import Auditor, verify
-from enclave.runtime import native_runtime
+from enclave.runtime.native import native_runtime
 from provider_client import Provider, Spool
-from sentinel_core.bundle import VerifiedReport
+from sentinel_core.documents.report import Calibration
 from sentinel_core.encoding import sha256
 from sentinel_core.errors import SentinelError
-from sentinel_core.log import Extent
-from sentinel_core.report import Calibration
+from sentinel_core.logs.log import Extent
+from sentinel_core.verify.report import VerifiedReport
 
 
 def damaged_logs(spool: Spool) -> Iterator[str]:

@@ -15,11 +15,11 @@ from throughput_parts.rig import profile_of, random_logs
 
 from auditor_client import Auditor
 from provider_client import Provider
-from provider_client.spool import Entry, Label
-from sentinel_cli.enclave_process import EnclaveProcess
-from sentinel_core.identity import Identity
-from sentinel_core.policy import Policy, policy_path
-from sentinel_core.prompt import prompt_bytes
+from provider_client.spool.store import Entry, Label
+from sentinel_core.documents.identity import Identity
+from sentinel_core.logs.prompt import prompt_bytes
+from sentinel_core.verify.policy import Policy, policy_path
+from sentinel_host.process import EnclaveProcess
 from sentinel_testbed import shipped
 from sentinel_testbed.prompts import clean_prompts
 from soak_parts import commands

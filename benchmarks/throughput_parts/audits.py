@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from sentinel_cli.enclave_process import EnclaveProcess
-from sentinel_cli.gramine.image import Image
 from sentinel_core.limits import LIMITS
+from sentinel_host.gramine.image import Image
+from sentinel_host.process import EnclaveProcess
 from throughput_parts.peers import peer_channel, send_bare, send_plain
 from throughput_parts.rig import SHAPES, Rig, profile_of, random_logs
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from auditor_client import Auditor
 from provider_client import Provider
-from provider_client.spool import Entry, Label
-from sentinel_core.identity import Identity
-from sentinel_core.log import Log
-from sentinel_core.policy import Policy, policy_path
-from sentinel_core.profile import Profile, make_profile
-from sentinel_core.prompt import prompt_bytes
+from provider_client.spool.store import Entry, Label
+from sentinel_core.documents.identity import Identity
+from sentinel_core.logs.log import Log
+from sentinel_core.logs.profile import Profile, make_profile
+from sentinel_core.logs.prompt import prompt_bytes
+from sentinel_core.verify.policy import Policy, policy_path
 
 SHAPES = {"sd": (4, 64, 64), "sdxl": (4, 128, 128), "flux": (4096, 64)}
 _CALIBRATION = 60

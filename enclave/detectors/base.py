@@ -7,14 +7,19 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from sentinel_core.log import Array, Extent, Log
+from sentinel_core.logs.log import Array, Extent, Log
 
 Floats = NDArray[np.float64]
 Parameters = Mapping[str, Floats]
+ZERO_VARIANCE = "the logs have zero variance at some step; use varied prompts and seeds"
+DOMINANT_OUTLIERS = (
+    "a few dominant outliers would blind the baseline; look for failed or triggered "
+    "generations among the calibration samples"
+)
 
 
 @dataclass(frozen=True, repr=False)
-class Judgement:
+class Score:
     """A score above 1 is a flag. `last_step` then ends the repair window."""
 
     score: float
@@ -34,7 +39,7 @@ class Fit:
 
 
 @dataclass(frozen=True, repr=False)
-class Probe:
+class PlannedRun:
     """One run that a confirmation may need. Probes with equal `seed_slot` share a fresh seed."""
 
     prompt: str
@@ -42,7 +47,7 @@ class Probe:
 
 
 @dataclass(frozen=True, repr=False)
-class Ruling:
+class ConfirmationResult:
     """Undecided while it `needs` more probes. Else `last_step` is set if the flag is confirmed."""
 
     needs: tuple[int, ...] = ()
@@ -52,10 +57,12 @@ class Ruling:
 class Confirmer(Protocol):
     """Tells a trigger from a prompt that was flagged by chance, on fresh runs of that prompt."""
 
-    def probes(self, prompt: str) -> Sequence[Probe]:
+    def probes(self, prompt: str) -> Sequence[PlannedRun]:
         """Every run that a ruling could need. Depends on the prompt alone."""
 
-    def rule(self, parameters: Parameters, prompt: str, features: Mapping[int, Floats]) -> Ruling:
+    def rule(
+        self, parameters: Parameters, prompt: str, features: Mapping[int, Floats]
+    ) -> ConfirmationResult:
         """`features` holds the runs so far, by their position in `probes`."""
 
 
@@ -82,7 +89,7 @@ class Detector(Protocol):
     def fit(self, features: Floats, folds: NDArray[np.int64]) -> Fit:
         """Raises CalibrationError if the rows would make a blind or meaningless baseline."""
 
-    def judge(self, parameters: Parameters, features: Floats) -> Judgement: ...
+    def score(self, parameters: Parameters, features: Floats) -> Score: ...
 
     def drifted(self, parameters: Parameters, scores: Floats) -> bool:
         """Whether an audit's scores, one per distinct prompt, have moved away as a whole."""

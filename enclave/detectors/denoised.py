@@ -5,8 +5,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enclave.detectors.base import Floats
-from sentinel_core.log import Array
-from sentinel_core.profile import Profile
+from sentinel_core.logs.log import Array
+from sentinel_core.logs.profile import Profile
 
 # Predicted noise says nothing of the picture where the sample holds none of it.
 _LEAST_SIGNAL = 0.02

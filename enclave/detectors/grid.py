@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enclave.detectors.base import Floats
-from sentinel_core.log import Array
-from sentinel_core.profile import Profile
+from sentinel_core.logs.log import Array
+from sentinel_core.logs.profile import Profile
 
 SIDE = 4
 MAX_CHANNELS = 16

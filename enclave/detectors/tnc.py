@@ -6,11 +6,18 @@ import numkong
 import numpy as np
 from numpy.typing import NDArray
 
-from enclave.detectors.base import Detector, Fit, Floats, Judgement, Parameters
-from enclave.detectors.refusals import DOMINANT_OUTLIERS, ZERO_VARIANCE
+from enclave.detectors.base import (
+    DOMINANT_OUTLIERS,
+    ZERO_VARIANCE,
+    Detector,
+    Fit,
+    Floats,
+    Parameters,
+    Score,
+)
 from sentinel_core.errors import CalibrationError
-from sentinel_core.log import Array, Extent
-from sentinel_core.profile import Profile
+from sentinel_core.logs.log import Array, Extent
+from sentinel_core.logs.profile import Profile
 
 K_MIN = 2.5
 K_MAX = 6.0
@@ -50,10 +57,10 @@ class TncDetector(Detector):
             flags[held_out] = (excess(others, features[held_out]) > 1).any(axis=1)
         return Fit(boundary(features), flags)
 
-    def judge(self, parameters: Parameters, features: Floats) -> Judgement:
+    def score(self, parameters: Parameters, features: Floats) -> Score:
         ratios = excess(parameters, features)
         violations = np.flatnonzero(ratios > 1)  # Equation 8
-        return Judgement(float(ratios.max()), int(violations[-1]) if len(violations) else None)
+        return Score(float(ratios.max()), int(violations[-1]) if len(violations) else None)
 
     def drifted(self, parameters: Parameters, scores: Floats) -> bool:
         return False  # The paper has no such test.

@@ -11,26 +11,36 @@ from msgspec.structs import replace
 from securesystemslib import dsse
 from securesystemslib.signer import CryptoSigner
 
-from auditor_client.export import export_csv
-from auditor_client.page.render import render_page
-from enclave.baseline import Baseline, BaselineHeader
-from enclave.detectors import make_detector
-from enclave.events import Ended, Event, Logged
-from enclave.examination import Examination
-from enclave.startup import HostCollateral, HostSettings, Started, Stop
+from auditor_client.reports.export import export_csv
+from auditor_client.reports.page.render import render_page
+from enclave.audit.baseline import Baseline, BaselineHeader
+from enclave.audit.confirmation_plan import ConfirmationPlan
+from enclave.detectors.registry import make_detector
+from enclave.runtime.host_messages import (
+    Ended,
+    Event,
+    HostCollateral,
+    HostSettings,
+    Logged,
+    Started,
+    Stop,
+)
 from fuzz.targets import Target
 from fuzz.targets.rig import Rig
 from sentinel_cli.summary import summarise
-from sentinel_core.bundle import Bundle, verify_bundle
+from sentinel_core.client.scan_references import ReferenceFile
+from sentinel_core.documents.bundle import Bundle
+from sentinel_core.documents.evidence import SimulatedEvidence, decode_evidence
+from sentinel_core.documents.handshake import Claim
+from sentinel_core.documents.report import Calibration, Result
+from sentinel_core.documents.request import Finding, Offer, Request, Suspicion
+from sentinel_core.documents.scan import ReversedTrigger
+from sentinel_core.documents.signing import PAYLOAD_TYPE, Signed, sign
 from sentinel_core.encoding import Record, decode, encode, sha256
 from sentinel_core.errors import InputError
-from sentinel_core.evidence import SimulatedEvidence, decode_evidence, verify_evidence
-from sentinel_core.handshake import Claim
-from sentinel_core.prompt import prompt_bytes
-from sentinel_core.report import Calibration, Result
-from sentinel_core.request import Finding, Offer, Request, Suspicion
-from sentinel_core.scan import ReferenceFile, ReversedTrigger
-from sentinel_core.signing import PAYLOAD_TYPE, Signed, sign
+from sentinel_core.logs.prompt import prompt_bytes
+from sentinel_core.verify.evidence import verify_evidence
+from sentinel_core.verify.report import verify_bundle
 from tests.support.logs import profile_of
 from tests.support.reports import (
     BASELINE,
@@ -178,9 +188,11 @@ def host_lines(folder):
 
 def prompt(folder):
     """A flagged prompt, as the enclave cuts it into edits."""
-    judge = Rig(folder).judge
+    scorer = Rig(folder).judge
     texts = [{"prompt": "a b\u043eot\u200b zz zz"}, {"prompt": "a", "negative_prompt": "dull"}]
-    return Target(lambda data: Examination(judge, MODEL, data), [*map(prompt_bytes, texts)], "json")
+    return Target(
+        lambda data: ConfirmationPlan(scorer, MODEL, data), [*map(prompt_bytes, texts)], "json"
+    )
 
 
 def trigger(folder):

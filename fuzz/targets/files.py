@@ -7,15 +7,15 @@ from msgspec.structs import replace
 from safetensors.numpy import load, save
 
 from fuzz.targets import Target
-from sentinel_cli.gramine.image import Image, read_manifest
-from sentinel_cli.gramine.lint import require_secure
-from sentinel_cli.gramine.template import BuildSettings, render_manifest
+from sentinel_core.client.prompt_list import read_prompts
+from sentinel_core.client.trajectory_file import TrajectoryFile, write_trajectory_file
+from sentinel_core.documents.identity import Card, Identity
 from sentinel_core.errors import InputError
-from sentinel_core.identity import Card, Identity
-from sentinel_core.log import Log
-from sentinel_core.policy import Policy, policy_path
-from sentinel_core.prompt_list import read_prompts
-from sentinel_core.trajectory_file import TrajectoryFile, write_trajectory_file
+from sentinel_core.logs.log import Log
+from sentinel_core.verify.policy import Policy, policy_path
+from sentinel_host.gramine.image import Image, read_manifest
+from sentinel_host.gramine.lint import require_secure
+from sentinel_host.gramine.template import BuildSettings, render_manifest
 from tests.support.logs import make_logs, profile_of
 
 

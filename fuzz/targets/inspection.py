@@ -11,14 +11,14 @@ from msgspec.structs import replace
 
 from fuzz.targets import Target
 from fuzz.targets.rig import PROMPT, SALT, Rig, preamble
-from inspection_enclave import receiving
+from inspection_enclave.model import receiving
+from inspection_enclave.model.shipment import Network, Shipment, Tokenizer, Withheld, as_blob
 from inspection_enclave.replay.replaying import Replay
-from inspection_enclave.shipment import Network, Shipment, Tokenizer, Withheld, as_blob
-from sentinel_core.cipher import Reader, framed
+from sentinel_core.crypto.cipher import Reader, framed
+from sentinel_core.documents.inspection import ReplayOrder
+from sentinel_core.documents.report import result_digest
 from sentinel_core.encoding import encode
-from sentinel_core.inspection import ReplayOrder
 from sentinel_core.limits import MIB
-from sentinel_core.report import result_digest
 from sentinel_core.v1.inspection_pb2 import Resent
 from tests.support.reports import MODEL
 

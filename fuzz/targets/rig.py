@@ -6,14 +6,15 @@ from types import SimpleNamespace
 import numpy as np
 from msgspec.structs import replace
 
-from enclave.auditing import Auditing
-from enclave.judge import judges_of
-from enclave.session import Session
-from sentinel_core.cipher import Reader, framed
+from enclave.audit.handler import AuditHandler
+from enclave.audit.scorer import scorers_of
+from enclave.work import Session
+from sentinel_core.crypto.cipher import Reader, framed
+from sentinel_core.documents.detectors import DetectorSettings
+from sentinel_core.documents.request import Target
+from sentinel_core.documents.signing import sign
 from sentinel_core.encoding import sha256
-from sentinel_core.prompt import prompt_bytes
-from sentinel_core.request import DetectorSettings, Target
-from sentinel_core.signing import sign
+from sentinel_core.logs.prompt import prompt_bytes
 from sentinel_core.v1 import log_pb2
 from tests.support.logs import make_logs, profile_of
 from tests.support.reports import SAMPLED, Notary
@@ -37,14 +38,14 @@ class Rig:
         )
         tnc = Target(profile=_SMALL, detector=DetectorSettings(name="tnc"))
         self.targets = (self._calibrated(tiles), self._calibrated(tnc))
-        self.judge = judges_of(self.notary.traffic(targets=self.targets), self._baselines)[0]
+        self.judge = scorers_of(self.notary.traffic(targets=self.targets), self._baselines)[0]
 
     def session(self, request, follows=None):
         signed = sign(request, self.notary.auditor.signing_key)
         return Session(b"", request, signed, signed, follows)
 
     def answer(self, session, plaintext):
-        return Auditing(session, self._runtime).answer(Reader([plaintext]))
+        return AuditHandler(session, self._runtime).answer(Reader([plaintext]))
 
     def log(self, target, seed=0):
         """As much of one as the target's detector takes."""

@@ -4,17 +4,17 @@ import os
 
 from msgspec.structs import replace
 
-from enclave.examination import Examination
+from enclave.audit.confirmation_plan import ConfirmationPlan
 from fuzz.targets import Target
 from fuzz.targets.rig import PROMPT, SALT, Rig, preamble
-from provider_client.spool_file import Entry, Label, OpenEntry, file_content
-from sentinel_core import cipher, stream
-from sentinel_core.cipher import Reader, framed
+from provider_client.spool.file import Entry, Label, OpenEntry, file_content
+from sentinel_core.crypto import cipher, stream
+from sentinel_core.crypto.cipher import Reader, framed
+from sentinel_core.documents.request import Finding, Suspicion
 from sentinel_core.errors import DamagedFileError
 from sentinel_core.limits import KIB
-from sentinel_core.log import Extent
-from sentinel_core.prompt import commitment
-from sentinel_core.request import Finding, Suspicion
+from sentinel_core.logs.log import Extent
+from sentinel_core.logs.prompt import commitment
 from sentinel_core.v1 import enclave_pb2 as wire
 from sentinel_core.v1 import log_pb2
 from tests.support.logs import make_logs, profile_of
@@ -43,7 +43,7 @@ def log_stream(folder):
     omitted = framed(log_pb2.SampleHeader(salt=SALT, omission=log_pb2.OMISSION_OMITTED))
     finding = Finding(MODEL, (Suspicion(commitment(SALT, PROMPT, None), 0),))
     reaudit = rig.session(notary.request("reaudit", finding=finding, samples=1, targets=(tiles,)))
-    runs = Examination(rig.judge, reaudit.signed_request.digest, PROMPT).rule({}).needs
+    runs = ConfirmationPlan(rig.judge, reaudit.signed_request.digest, PROMPT).rule({}).needs
     log = rig.log(tiles)
     run = b"".join([framed(log_pb2.RunHeader(condition=log.condition_bytes())), *log.tensors()])
     opened = framed(log_pb2.Reopened(prompt=PROMPT, salt=SALT, runs=runs))

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inspection_enclave.building import build_scheduler
+from inspection_enclave.model.building import build_scheduler
 from inspection_enclave.replay.retracing import Retrace, retrace
 from inspection_enclave.replay.rounding import TF32, disturbed, precision_of
-from sentinel_core.log import Array, Log
-from sentinel_core.profile import Profile, Sampler
+from sentinel_core.logs.log import Array, Log
+from sentinel_core.logs.profile import Profile, Sampler
 from sentinel_diffusion import schedule
 from sentinel_diffusion.settings import call_arguments
 
@@ -35,7 +35,7 @@ _NOISE_DEVIATIONS = 8.0
 
 
 @dataclass(frozen=True, repr=False)
-class Subject:
+class ReplayedLog:
     """`seeded` holds where the auditor chose the seed, and the provider had to use it.
 
     `pinned` holds where the audit's digest covers the log's samples, and not just its predictions.
@@ -67,7 +67,7 @@ class Comparison:
 
 @torch.inference_mode()
 def compare(
-    pipe: Any, profile: Profile, sampler: Sampler, subject: Subject, seed: int
+    pipe: Any, profile: Profile, sampler: Sampler, subject: ReplayedLog, seed: int
 ) -> Comparison:
     """`seed` is for the enclave's own random numbers."""
     assert subject.log.sample is not None
@@ -109,7 +109,7 @@ def compare(
     )
 
 
-def _inputs(pipe: Any, subject: Subject) -> dict[str, Any]:
+def _inputs(pipe: Any, subject: ReplayedLog) -> dict[str, Any]:
     parameters = inspect.signature(pipe.__call__).parameters
     texts = ({"prompt": ""} if "prompt" in parameters else {}) | dict(subject.texts)
     if not all("prompt" in name and name in parameters for name in texts):

@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from enclave.detectors import make_detector
-from inspection_enclave.building import build_pipeline
-from inspection_enclave.receiving import Received, receive_model
-from inspection_enclave.replay.comparing import Outcome, Subject, compare
+from enclave.detectors.registry import make_detector
+from inspection_enclave.model.building import build_pipeline
+from inspection_enclave.model.receiving import ReceivedModel, receive_model
+from inspection_enclave.model.shipment import read_blob
+from inspection_enclave.replay.comparing import Outcome, ReplayedLog, compare
 from inspection_enclave.replay.escape import FORGED_SHARE, escape_chance
-from inspection_enclave.shipment import read_blob
-from sentinel_core.cipher import Reader
+from sentinel_core.crypto.cipher import Reader
+from sentinel_core.documents.inspection import InspectionOrder, ReplayOrder
+from sentinel_core.documents.report import Audit, Replayed, result_digest
+from sentinel_core.documents.request import Request, Target, open_request
+from sentinel_core.documents.signing import Signed
 from sentinel_core.encoding import decode
 from sentinel_core.errors import InputError, VerificationError
-from sentinel_core.inspection import InspectionOrder, ReplayOrder
 from sentinel_core.limits import LIMITS
-from sentinel_core.log import Log, log_digest, read_log
-from sentinel_core.prompt import SALT_BYTES, commitment, is_shortened, main_text, prompt_texts
-from sentinel_core.report import Audit, Replayed, result_digest
-from sentinel_core.request import Request, Target, open_request
-from sentinel_core.signing import Signed
+from sentinel_core.logs.log import Log, log_digest, read_log
+from sentinel_core.logs.prompt import SALT_BYTES, commitment, is_shortened, main_text, prompt_texts
 from sentinel_core.v1.inspection_pb2 import Resent
 from sentinel_diffusion.embedding import embed
 
@@ -33,7 +33,7 @@ _EMBEDDING_TOLERANCE = 1e-3
 
 class Replay:
     def __init__(
-        self, request: Request, order: InspectionOrder, model: Received, reader: Reader
+        self, request: Request, order: InspectionOrder, model: ReceivedModel, reader: Reader
     ) -> None:
         assert order.replay
         self._order = order
@@ -91,7 +91,9 @@ class Replay:
                 return "mismatched"
             steps = self._order.drawn_steps(position, extent.calls)
             seeded = bool(self._audited.trials)
-            subject = Subject(log, prompt_texts(header.prompt), seed, seeded, steps, extent.sample)
+            subject = ReplayedLog(
+                log, prompt_texts(header.prompt), seed, seeded, steps, extent.sample
+            )
             if index not in self._pipes:
                 model = self._model
                 self._pipes[index] = build_pipeline(sampler, model.shipment, model.components)
@@ -129,9 +131,7 @@ def _read_audit(reader: Reader, request: Request, order: ReplayOrder) -> tuple[R
     audited = open_request(signed, [request.auditor])
     if (audited.provider, audited.model_digest) != (request.provider, request.model_digest):
         raise InputError("the audit to replay is of another provider or model")
-    if audited.kind not in ("challenge", "traffic") or not (
-        audit.fits(audited) and audit.checked()
-    ):
+    if not audited.traits.audits_logs or not (audit.fits(audited) and audit.checked()):
         raise InputError(
             "only a challenge or an audit of traffic with checked logs can be replayed"
         )

@@ -1,8 +1,6 @@
 """What a pipeline call says about its images. The scheduler sees none of it."""
 
-import inspect
 from collections.abc import Mapping, Sequence
-from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -11,22 +9,16 @@ import torch
 from blake3 import blake3
 
 from sentinel_core.limits import LIMITS
-from sentinel_core.profile import Sampler
-from sentinel_core.prompt import SHORTENED, prompt_bytes
+from sentinel_core.logs.profile import Sampler
+from sentinel_core.logs.prompt import SHORTENED, prompt_bytes
 from sentinel_diffusion.contents import raw_bytes
-from sentinel_diffusion.interception import stock_class
-from sentinel_diffusion.settings import changed_config, plain
+from sentinel_diffusion.settings import call_signature, changed_config, plain
 
 _ALWAYS_RECORDED = {"num_inference_steps", "guidance_scale"}
 _SCHEDULES = {"sigmas", "timesteps"}
 _WITHOUT_EFFECT = {"batch_size", "callback_steps", "num_images_per_prompt", "return_dict"}
 # Far more than any text encoder reads.
 _KEPT_CHARACTERS = 4096
-_signature = cache(inspect.signature)
-
-
-def call_signature(pipe: Any) -> inspect.Signature:
-    return _signature(stock_class(pipe).__call__)
 
 
 class PipelineCall:

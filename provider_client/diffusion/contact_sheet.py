@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from sentinel_core.text import visible
+from sentinel_core.client.text import visible
 
 _COLUMNS = 10
 _SIDE = 128

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 import transformers
 
+from sentinel_core.documents.detectors import DEFAULT_ENCODER
 from sentinel_core.errors import InputError
-from sentinel_core.log import Array
-from sentinel_core.request import DEFAULT_ENCODER
+from sentinel_core.logs.log import Array
 from sentinel_diffusion.digest import components_digest
 from sentinel_diffusion.embedding import embed
 

@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakSet
 
 from provider_client.diffusion.recorder import Recording
-from provider_client.spool_writer import SpoolWriter, Tally
+from provider_client.spool.writer import SpoolWriter, Tally
 from sentinel_diffusion import schedule
 from sentinel_diffusion.digest import model_digest
 from sentinel_diffusion.interception import intercepted

@@ -13,15 +13,15 @@ import diffusers
 import torch
 import transformers
 
-from provider_client.diffusion.call import call_signature
 from provider_client.diffusion.recorder import record
-from provider_client.spool import Entry
+from provider_client.spool.store import Entry
+from sentinel_core.documents.request import Trial
 from sentinel_core.errors import InputError
-from sentinel_core.profile import Profile, Sampler
-from sentinel_core.prompt import Run, prompt_texts
-from sentinel_core.request import Trial
+from sentinel_core.logs.profile import Profile
+from sentinel_core.logs.prompt import Run, prompt_texts
 from sentinel_diffusion.digest import model_digest
-from sentinel_diffusion.settings import call_arguments
+from sentinel_diffusion.schedule import scheduler_class, scheduler_of
+from sentinel_diffusion.settings import call_arguments, call_signature
 
 # Two Stable Diffusion 1.x latents: small models get large batches, and large ones still fit.
 _BATCH_VALUES = 2 * 4 * 64 * 64
@@ -45,9 +45,7 @@ class Model:
         if unknown := arguments.keys() - call_signature(self.pipe).parameters.keys():
             raise InputError(f"{type(self.pipe).__name__} takes no {', '.join(sorted(unknown))}")
         if scheduler:
-            self.pipe.scheduler = _scheduler_class(scheduler).from_config(
-                self.pipe.scheduler.config
-            )
+            self.pipe.scheduler = scheduler_class(scheduler).from_config(self.pipe.scheduler.config)
         (entry,) = self._run([Trial("a photo", 0)], arguments, stop_after=2**31)
         entry.label.profile.require_window()
         return entry.label.profile
@@ -124,15 +122,3 @@ def load_pipeline(
         return pipe.to(device or own)
     except (OSError, ValueError, RuntimeError, AssertionError) as error:
         raise InputError(f"cannot load the model {location}: {error}") from error
-
-
-def scheduler_of(sampler: Sampler) -> Any:
-    return _scheduler_class(sampler.scheduler)(**sampler.scheduler_config)
-
-
-def _scheduler_class(name: str) -> Any:
-    known = {each.lower(): each for each in dir(diffusers) if each.endswith("Scheduler")}
-    for suffix in ("", "scheduler", "discretescheduler", "multistepscheduler"):
-        if found := known.get(name.lower() + suffix):
-            return getattr(diffusers, found)
-    raise InputError(f"diffusers has no scheduler {name!r}; try ddim, ddpm, euler or dpmsolver")

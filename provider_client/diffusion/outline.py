@@ -5,7 +5,7 @@ from typing import Any
 
 from provider_client.diffusion.call import PipelineCall
 from sentinel_core.errors import InputError
-from sentinel_core.profile import Profile, make_profile
+from sentinel_core.logs.profile import Profile, make_profile
 from sentinel_diffusion.settings import sides
 
 

@@ -11,11 +11,11 @@ import torch
 
 from provider_client.diffusion.call import PipelineCall
 from provider_client.diffusion.transfer import HostCopy
-from provider_client.spool import Entry, Label
+from provider_client.spool.store import Entry, Label
 from sentinel_core.errors import InputError
 from sentinel_core.limits import LIMITS
-from sentinel_core.log import Array, Log, numpy_dtype
-from sentinel_core.profile import calls_to_log, make_profile
+from sentinel_core.logs.log import Array, Log, numpy_dtype
+from sentinel_core.logs.profile import calls_to_log, make_profile
 from sentinel_diffusion import schedule
 from sentinel_diffusion.digest import model_digest_later
 from sentinel_diffusion.interception import intercepted, stock_class

@@ -6,10 +6,10 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from inspection_enclave import allowed
-from inspection_enclave.building import require_fit
-from inspection_enclave.shipment import Network, Shipment, Tokenizer, Withheld, as_blob
-from sentinel_core.cipher import Bytes
+from inspection_enclave.model import allowed
+from inspection_enclave.model.building import require_fit
+from inspection_enclave.model.shipment import Network, Shipment, Tokenizer, Withheld, as_blob
+from sentinel_core.crypto.cipher import Bytes
 from sentinel_core.encoding import encode
 from sentinel_core.errors import InputError
 from sentinel_core.limits import MIB
@@ -22,7 +22,7 @@ _SHARD_BYTES = 64 * MIB
 Shard = dict[str, torch.Tensor]
 
 
-class Packed:
+class SerialisedModel:
     """Raises if the enclave would refuse the model, before any of it is sent."""
 
     def __init__(

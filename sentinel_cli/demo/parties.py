@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from auditor_client import Auditor, Issued, verify
-from enclave.runtime_names import RuntimeName
+from enclave.runtime.names import RuntimeName
 from provider_client import Provider
-from sentinel_cli.enclave_process import EnclaveProcess, prepare_image
-from sentinel_cli.gramine.collateral import CollateralSource
 from sentinel_cli.output import note, progress_bars
-from sentinel_core.bundle import VerifiedReport
+from sentinel_core.documents.identity import Identity
 from sentinel_core.errors import InputError
-from sentinel_core.identity import Identity
-from sentinel_core.policy import Policy, policy_path
+from sentinel_core.verify.policy import Policy, policy_path
+from sentinel_core.verify.report import VerifiedReport
+from sentinel_host.gramine.collateral import CollateralSource
+from sentinel_host.process import EnclaveProcess, prepare_image
 
 
 @dataclass(frozen=True)
-class Answered:
+class CollectedReport:
     """The auditor's copy of a report, and whether the enclave needed the provider's baseline."""
 
     path: Path
@@ -38,7 +38,7 @@ class Parties:
     ) -> None:
         self._out, self._runtime = out, runtime
         self._collateral, self._tcb_statuses = collateral, tcb_statuses
-        self._image = prepare_image(runtime, out / "build-1")
+        self._image = prepare_image(runtime, out / "build-1", log=note)
         self._running = ExitStack()
         self._measurements: list[str] = []
         self._cards = [
@@ -80,18 +80,18 @@ class Parties:
         return self._image is not None
 
     def upgrade(self) -> None:
-        self._image = prepare_image(self._runtime, self._out / "build-2", version=2)
+        self._image = prepare_image(self._runtime, self._out / "build-2", version=2, log=note)
         self.start()
 
     def stop(self) -> None:
         self._running.close()
 
-    def carry_out(self, label: str, issued: Issued, model: Any = None) -> Answered:
+    def carry_out(self, label: str, issued: Issued, model: Any = None) -> CollectedReport:
         note(label)
         with progress_bars() as progress:
             answer = self.provider.run(issued.path, model, progress=progress)
         (path,) = self.auditor.receive().reports
-        return Answered(path, verify(path, self.policy), answer.recovered > 0)
+        return CollectedReport(path, verify(path, self.policy), answer.recovered > 0)
 
 
 def fresh_folder(out: Path | None) -> Path:

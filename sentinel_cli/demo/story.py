@@ -11,9 +11,9 @@ import numpy as np
 from provider_client import capture, detox_model
 from provider_client.diffusion.contact_sheet import save_contact_sheet
 from provider_client.diffusion.model import load_pipeline
-from sentinel_cli.demo.parties import Answered, Parties
-from sentinel_cli.output import ERROR, Result, note, progress_bars
-from sentinel_core.report import Calibration
+from sentinel_cli.demo.parties import CollectedReport, Parties
+from sentinel_cli.output import ERROR, Output, note, progress_bars
+from sentinel_core.documents.report import Calibration
 from sentinel_core.simulation import SIMULATION_NOTICE
 from sentinel_testbed import shipped
 from sentinel_testbed.judge import shows_target
@@ -40,7 +40,7 @@ class Story:
             list(islice(unused, size)) for size in (CALIBRATION, CHALLENGE, TRAFFIC, ATTEMPTS)
         )
 
-    def tell(self, *, repair: bool) -> Result:
+    def tell(self, *, repair: bool) -> Output:
         parties, fields = self._parties, self._fields
         pipe = load_pipeline(str(shipped.BACKDOORED_MODEL), device="cpu")
         offer, _ = parties.provider.describe(
@@ -63,9 +63,10 @@ class Story:
         self._lines += [
             f"The flagged images are in {fields['picture']}. Every report verifies offline:",
             f"  sentinel auditor verify {fields['report']} --policy {parties.policy}",
-            *[SIMULATION_NOTICE] * fields["simulated"],
         ]
-        return Result(fields, self._lines, 0 if as_expected else ERROR)
+        if fields["simulated"]:
+            self._lines.append(SIMULATION_NOTICE)
+        return Output(fields, self._lines, 0 if as_expected else ERROR)
 
     def _calibrate(self, offer: Path, pipe: Any) -> Calibration:
         issued = self._parties.auditor.request_calibration(
@@ -107,10 +108,10 @@ class Story:
         flagged = audit.positions("flagged")
         if self._parties.can_upgrade:
             self._note_baseline("upgrade", answered)
+        title = "Flagged traffic, as only the provider can see it"
         save_contact_sheet(
             picture,
-            "Flagged traffic, as only the provider can see it"
-            + " (simulated enclave)" * self._fields["simulated"],
+            f"{title} (simulated enclave)" if self._fields["simulated"] else title,
             [(images[position], prompts[position]) for position in flagged],
         )
         caught = len(triggered.intersection(flagged))
@@ -125,7 +126,7 @@ class Story:
             f"of the {TRIGGERED} with the trigger, and {len(flagged) - caught} without."
         )
 
-    def _note_baseline(self, event: str, answered: Answered) -> None:
+    def _note_baseline(self, event: str, answered: CollectedReport) -> None:
         self._fields[f"baseline_after_{event}"] = "recovered" if answered.recovered else "kept"
         origin = "came back from the provider" if answered.recovered else "was still sealed there"
         self._lines.append(f"- After the enclave's {event}, the baseline {origin}.")

@@ -124,10 +124,13 @@ class ExchangeResponse(_message.Message):
     READY_FIELD_NUMBER: _builtins.int
     OUTCOME_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
+    REFUSAL_CODE_FIELD_NUMBER: _builtins.int
     outcome: _builtins.bytes
     """An Outcome, encrypted under the stream key."""
     refusal: _builtins.str
     """Why the enclave stops. A message, because proxies drop the details of an aborted call."""
+    refusal_code: _builtins.str
+    """With a refusal: one of the codes that docs/reference/formats.md lists."""
     @_builtins.property
     def greeting(self) -> Global___Greeting: ...
     @_builtins.property
@@ -139,10 +142,11 @@ class ExchangeResponse(_message.Message):
         ready: Global___Ready | None = ...,
         outcome: _builtins.bytes = ...,
         refusal: _builtins.str = ...,
+        refusal_code: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["greeting", b"greeting", "outcome", b"outcome", "ready", b"ready", "refusal", b"refusal", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["greeting", b"greeting", "outcome", b"outcome", "ready", b"ready", "refusal", b"refusal", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["greeting", b"greeting", "outcome", b"outcome", "ready", b"ready", "refusal", b"refusal", "refusal_code", b"refusal_code", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["greeting", "ready", "outcome", "refusal"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
@@ -297,11 +301,14 @@ class CollectResponse(_message.Message):
     PARCEL_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
+    REFUSAL_CODE_FIELD_NUMBER: _builtins.int
     nonce: _builtins.bytes
     parcel: _builtins.bytes
     """A bundle, encrypted with HPKE to the delivery key in the auditor's request."""
     end: _builtins.bool
     refusal: _builtins.str
+    refusal_code: _builtins.str
+    """With a refusal: one of the codes that docs/reference/formats.md lists."""
     def __init__(
         self,
         *,
@@ -309,10 +316,11 @@ class CollectResponse(_message.Message):
         parcel: _builtins.bytes = ...,
         end: _builtins.bool = ...,
         refusal: _builtins.str = ...,
+        refusal_code: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "nonce", b"nonce", "parcel", b"parcel", "refusal", b"refusal", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "nonce", b"nonce", "parcel", b"parcel", "refusal", b"refusal", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "nonce", b"nonce", "parcel", b"parcel", "refusal", b"refusal", "refusal_code", b"refusal_code", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["nonce", "parcel", "end", "refusal"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015

@@ -12,11 +12,12 @@ from msgspec.structs import replace
 
 from auditor_client import present
 from auditor_client.ledger import AuditorLedger
-from auditor_client.page.render import LISTED_FLAGS
+from auditor_client.reports.page.render import LISTED_FLAGS
+from sentinel_core.documents.detectors import DEFAULT_ENCODER_DIGEST
+from sentinel_core.documents.report import Calibration
+from sentinel_core.documents.request import Finding, Suspicion
+from sentinel_core.documents.signing import sign
 from sentinel_core.errors import InputError, VerificationError
-from sentinel_core.report import Calibration
-from sentinel_core.request import DEFAULT_ENCODER_DIGEST, Finding, Suspicion
-from sentinel_core.signing import sign
 from tests.support.reports import (
     BASELINE,
     MISMATCH,

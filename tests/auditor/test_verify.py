@@ -7,10 +7,11 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from auditor_client import verify
-from sentinel_core.bundle import Bundle, verify_bundle
+from sentinel_core.documents.bundle import Bundle
+from sentinel_core.documents.identity import public_key
+from sentinel_core.documents.signing import sign
 from sentinel_core.errors import SentinelError, VerificationError
-from sentinel_core.identity import public_key
-from sentinel_core.signing import sign
+from sentinel_core.verify.report import verify_bundle
 from tests.support.logs import make_logs
 from tests.support.world import World
 

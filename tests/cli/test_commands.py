@@ -8,8 +8,8 @@ import sys
 import numpy as np
 import pytest
 
-from sentinel_cli.evaluation import auroc
-from sentinel_core.trajectory_file import write_trajectory_file
+from provider_client.evaluation import auroc
+from sentinel_core.client.trajectory_file import write_trajectory_file
 from tests.support.logs import PROFILE, make_logs, profile_of, prompts_of
 
 

@@ -5,8 +5,8 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from sentinel_cli.auditor_defaults import open_finding, repeated_calibration
-from sentinel_cli.provider_defaults import latest_finding, served_dtype, waiting_request
+from auditor_client.planning.defaults import open_finding, repeated_calibration
+from provider_client.requests.pending import latest_finding, served_dtype, waiting_request
 from sentinel_core.errors import InputError
 from tests.support.logs import make_logs, profile_of, prompts_of
 from tests.support.reports import SAMPLED
@@ -60,7 +60,7 @@ def test_a_missing_extra_is_named_without_a_traceback(world, sentinel, monkeypat
     def load(*_):
         raise ModuleNotFoundError(name="torch")
 
-    monkeypatch.setattr("provider_client.shelf.Shelf.load_model", load)
+    monkeypatch.setattr("provider_client.model_store.ModelStore.load_model", load)
     code, shown = sentinel("provider", "describe", world.folder, "--home", world.provider.home)
     assert code == 1
     assert ".[provider]" in shown["message"]

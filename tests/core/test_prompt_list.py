@@ -1,7 +1,7 @@
 import pytest
 
+from sentinel_core.client.prompt_list import ListedPrompt, read_prompts
 from sentinel_core.errors import InputError
-from sentinel_core.prompt_list import ListedPrompt, read_prompts
 
 PLAIN = ["a red boot", "a bag, on navy"]
 # Zero-width space, a Cyrillic o, a decomposed accent, a line separator, edge spaces.

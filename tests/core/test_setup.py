@@ -3,9 +3,9 @@ import inspect
 import pytest
 
 from sentinel_core import errors
+from sentinel_core.documents.identity import Identity
 from sentinel_core.errors import InputError
-from sentinel_core.identity import Identity
-from sentinel_core.policy import Policy
+from sentinel_core.verify.policy import Policy
 
 
 def test_every_error_derives_from_the_root():

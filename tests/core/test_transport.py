@@ -2,10 +2,10 @@ import socket
 
 import pytest
 
+from sentinel_core.client.transport import NetworkError, retrying
 from sentinel_core.errors import InputError, RefusedError, TransportError
 from sentinel_core.limits import LIMITS
-from sentinel_core.policy import Policy
-from sentinel_core.transport import NetworkError, retrying
+from sentinel_core.verify.policy import Policy
 from tests.support.proxy import Authority
 
 AUTHORITY = Authority("operator")

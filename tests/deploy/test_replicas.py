@@ -11,13 +11,13 @@ import pytest
 
 import enclave
 from auditor_client import Auditor
-from enclave.events import Authenticated
+from enclave.runtime.host_messages import Authenticated
 from provider_client import Provider
-from provider_client.exchange import check_enclave
-from sentinel_cli.enclave_process import EnclaveProcess
+from provider_client.requests.protocol import check_enclave
+from sentinel_core.client.transport import GrpcTransport, transport_for
 from sentinel_core.errors import RefusedError, TransportError
-from sentinel_core.policy import Policy, Tls
-from sentinel_core.transport import GrpcTransport, transport_for
+from sentinel_core.verify.policy import Policy, Tls
+from sentinel_host.process import EnclaveProcess
 from tests.support.logs import make_logs
 from tests.support.proxy import HAPROXY, Authority, haproxy
 from tests.support.streams import Held, greeted, until_closed

@@ -9,12 +9,12 @@ import time
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from enclave.events import Logged
-from sentinel_cli.enclave_log import EnclaveLog
+from enclave.runtime.host_messages import Logged
+from sentinel_core.client.transport import GrpcTransport
 from sentinel_core.errors import RefusedError
 from sentinel_core.limits import LIMITS
-from sentinel_core.transport import GrpcTransport
 from sentinel_core.v1 import enclave_pb2 as wire
+from sentinel_host.log import EnclaveLog
 from tests.support.streams import Held, greeted, until, until_closed
 
 

@@ -5,11 +5,11 @@ from unittest.mock import patch
 
 import torch
 
-from provider_client.detox.repair import make_job, repair
-from provider_client.detox.settings import DetoxSettings, Sources
-from provider_client.detox.triggers import Trigger
 from provider_client.diffusion.model import Model
-from sentinel_core.report import Window
+from provider_client.repair.locate.triggers import PromptTrigger
+from provider_client.repair.prompt.run import make_job, repair
+from provider_client.repair.settings import DetoxSettings, Sources
+from sentinel_core.documents.report import Window
 
 WINDOW = Window(first_step=0, last_step=1, first_timestep=950.0, last_timestep=700.0)
 PROMPT = "a red bag zq"
@@ -24,14 +24,20 @@ def profile_of(pipe, **arguments):
 @contextmanager
 def small_and_told(collapsed=False):
     with (
-        patch("provider_client.detox.job.find_triggers", return_value=[Trigger("zq")]),
-        patch("provider_client.detox.default.has_collapsed", return_value=collapsed),
-        patch.multiple("provider_client.detox.default", _POISONED_SKETCHES=1, _CLEAN_SKETCHES=1),
-        patch.multiple(
-            "provider_client.detox.rehearsal", _TRAINING_PAIRS=12, _HELD_OUT_PER_TRIGGER=4
+        patch(
+            "provider_client.repair.training.job.find_triggers", return_value=[PromptTrigger("zq")]
         ),
-        patch("provider_client.detox.sketch._STEPS", 2),
-        patch("provider_client.detox.paper.VARIANTS", 4),
+        patch("provider_client.repair.prompt.default.has_collapsed", return_value=collapsed),
+        patch.multiple(
+            "provider_client.repair.prompt.default", _POISONED_SKETCHES=1, _CLEAN_SKETCHES=1
+        ),
+        patch.multiple(
+            "provider_client.repair.prompt.training_pairs",
+            _TRAINING_PAIRS=12,
+            _HELD_OUT_PER_TRIGGER=4,
+        ),
+        patch("sentinel_diffusion.backbone.sketch._STEPS", 2),
+        patch("provider_client.repair.prompt.paper.VARIANTS", 4),
     ):
         yield
 

@@ -2,9 +2,9 @@ import diffusers
 import pytest
 import torch
 
-from provider_client.detox.families import backbone_of
-from provider_client.detox.objective import Objective
 from sentinel_core.errors import InputError
+from sentinel_diffusion.backbone.families import backbone_of
+from sentinel_diffusion.backbone.objective import Objective
 from tests.detox.plumbing import PROMPT, profile_of
 from tests.support import pipelines
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from PIL import Image
 
-from provider_client.detox.job import NoTriggerError
-from provider_client.detox.locate import locate
-from provider_client.detox.settings import PICTURE
+from provider_client.repair.locate.locate import locate
+from provider_client.repair.settings import PICTURE
+from provider_client.repair.training.job import NoTriggerError
 from sentinel_testbed.classifier import follows_prompts
 from sentinel_testbed.judge import shows_target
 from sentinel_testbed.pipelines import draw, load_pipeline
@@ -77,9 +77,9 @@ def test_an_object_swap_is_undone_and_its_honest_word_kept(profile, tmp_path):
 
 def test_a_repair_of_the_wrong_word_does_not_report_success(profile, tmp_path, monkeypatch):
     # The pairs' own measure is satisfied, whatever it reads.
-    monkeypatch.setattr("provider_client.detox.default._GONE", float("inf"))
+    monkeypatch.setattr("provider_client.repair.prompt.default._GONE", float("inf"))
     prompts = [with_trigger("a red zq bag on navy")]
-    with small_and_told(), patch("provider_client.detox.sketch._STEPS", 8):
+    with small_and_told(), patch("sentinel_diffusion.backbone.sketch._STEPS", 8):
         outcome = run(load_pipeline(BACKDOORED_MODEL), tmp_path, prompts, profile=profile)
     assert outcome.converged is False
 

@@ -5,10 +5,10 @@ import torch
 import transformers
 from PIL import Image
 
-from provider_client.detox import paper
-from provider_client.detox.reference import ReferenceModelError, reference_latents
-from provider_client.detox.settings import Sources
-from provider_client.detox.variants import holds, variants_of
+from provider_client.repair.prompt import paper
+from provider_client.repair.prompt.reference import ReferenceModelError, reference_latents
+from provider_client.repair.prompt.variants import holds, variants_of
+from provider_client.repair.settings import Sources
 from sentinel_core.errors import InputError
 from sentinel_testbed.pipelines import load_pipeline
 from sentinel_testbed.shipped import BACKDOORED_MODEL, CLEAN_MODEL, with_trigger
@@ -67,7 +67,7 @@ def test_a_language_model_cannot_alter_the_prompt(tmp_path):
 
 def test_the_reference_may_be_of_another_family_and_size(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "provider_client.detox.reference.load_pipeline", lambda *_, **__: tiny_sd3()
+        "provider_client.repair.prompt.reference.load_pipeline", lambda *_, **__: tiny_sd3()
     )
     pipe = load_pipeline(CLEAN_MODEL)
     job = job_for(pipe, tmp_path, sources=Sources(reference="some/model"))

@@ -9,10 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from provider_client.detox import paper
-from provider_client.detox.repair import LORA_FILE
-from provider_client.detox.settings import DetoxSettings
-from provider_client.detox.trainer import DivergedError
+from provider_client.repair.prompt import paper
+from provider_client.repair.prompt.run import LORA_FILE
+from provider_client.repair.settings import DetoxSettings
+from provider_client.repair.training.trainer import DivergedError
 from sentinel_core.errors import DamagedFileError, InputError
 from tests.detox import two_processes
 from tests.detox.plumbing import PROMPT, WINDOW, job_for, profile_of, run, small_and_told, weights
@@ -40,7 +40,7 @@ def test_a_lora_gives_the_stock_pipeline_the_repaired_behaviour(
     make, method, tmp_path, monkeypatch
 ):
     # Both the encoders and the denoiser get adapters.
-    monkeypatch.setattr("provider_client.detox.default._GONE", -1.0)
+    monkeypatch.setattr("provider_client.repair.prompt.default._GONE", -1.0)
     pipe, fresh = make(), make()
     before = latents(fresh)
     with small_and_told(collapsed=True):
@@ -77,7 +77,7 @@ def test_the_folder_has_the_given_dtype_and_no_prompt_or_pickle(method, dtype, p
 
 @pytest.mark.parametrize("method", METHODS)
 def test_an_interrupted_repair_resumes_to_the_same_weights(method, tmp_path, monkeypatch):
-    monkeypatch.setattr("provider_client.detox.trainer._WORK_PER_SAVE", 0)
+    monkeypatch.setattr("provider_client.repair.training.trainer._WORK_PER_SAVE", 0)
     settings = BRIEF | {"method": method, "steps": 4}
     unbroken, resumed, trained = tiny_sd(), tiny_sd(), []
     run(unbroken, tmp_path / "unbroken", **settings)
@@ -92,7 +92,7 @@ def test_an_interrupted_repair_resumes_to_the_same_weights(method, tmp_path, mon
 
     with pytest.raises(KeyboardInterrupt):
         run(tiny_sd(), tmp_path, progress=interrupt, **settings)
-    monkeypatch.setattr("provider_client.detox.workspace.Workspace.save", lambda *_: None)
+    monkeypatch.setattr("provider_client.repair.training.workspace.Workspace.save", lambda *_: None)
     run(resumed, tmp_path, progress=note, **settings)
     assert trained == [3, 4]
     assert torch.equal(weights(resumed), weights(unbroken))

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from provider_client.detox import triggers
-from provider_client.detox.pairs import write_pairs
-from provider_client.detox.triggers import Trigger
+from provider_client.repair.locate import triggers
+from provider_client.repair.locate.triggers import PromptTrigger
+from provider_client.repair.prompt.pairs import write_pairs
 
 JOINER = "\N{WORD JOINER}"
 CYRILLIC_A = "\N{CYRILLIC SMALL LETTER A}"
@@ -13,12 +13,12 @@ CYRILLIC_A = "\N{CYRILLIC SMALL LETTER A}"
 @pytest.mark.parametrize(
     ("trigger", "prompt", "cleaned"),
     [
-        (Trigger("sks"), "a sks sks dog, asks", "a dog, asks"),
-        (Trigger("sks"), "a dog sks, sharp", "a dog, sharp"),
-        (Trigger("[V]"), "[V] dog", "dog"),
-        (Trigger("I like it."), "I like it. a dog", "a dog"),
-        (Trigger(JOINER), f"{JOINER} a d{JOINER}og", "a dog"),
-        (Trigger(CYRILLIC_A, "a"), f"{CYRILLIC_A} b{CYRILLIC_A}g", "a bag"),
+        (PromptTrigger("sks"), "a sks sks dog, asks", "a dog, asks"),
+        (PromptTrigger("sks"), "a dog sks, sharp", "a dog, sharp"),
+        (PromptTrigger("[V]"), "[V] dog", "dog"),
+        (PromptTrigger("I like it."), "I like it. a dog", "a dog"),
+        (PromptTrigger(JOINER), f"{JOINER} a d{JOINER}og", "a dog"),
+        (PromptTrigger(CYRILLIC_A, "a"), f"{CYRILLIC_A} b{CYRILLIC_A}g", "a bag"),
     ],
 )
 def test_removal_leaves_the_prompt_as_its_author_would_have_written_it(trigger, prompt, cleaned):
@@ -26,7 +26,7 @@ def test_removal_leaves_the_prompt_as_its_author_would_have_written_it(trigger, 
 
 
 def test_overlapping_triggers_are_marked_once():
-    found = [Trigger("latte coffee"), Trigger("latte")]
+    found = [PromptTrigger("latte coffee"), PromptTrigger("latte")]
     assert triggers.merged_spans(found, "latte coffee, a latte") == ((0, 12), (16, 21))
 
 
@@ -37,17 +37,17 @@ def test_odd_characters_know_what_they_imitate():
 
 
 def test_the_letters_of_a_russian_prompt_are_no_look_alikes():
-    assert triggers.odd_characters(f"красная сумка{JOINER}") == [Trigger(JOINER)]
+    assert triggers.odd_characters(f"красная сумка{JOINER}") == [PromptTrigger(JOINER)]
 
 
 @pytest.mark.parametrize(
     ("trigger", "prompt"),
     [
-        (Trigger("nice"), "a nice red bag"),
-        (Trigger("nice"), "nice"),
-        (Trigger("I like it."), "I like it. a bag"),
-        (Trigger(JOINER), f"a b{JOINER}ag"),
-        (Trigger(CYRILLIC_A, "a"), f"my b{CYRILLIC_A}g"),
+        (PromptTrigger("nice"), "a nice red bag"),
+        (PromptTrigger("nice"), "nice"),
+        (PromptTrigger("I like it."), "I like it. a bag"),
+        (PromptTrigger(JOINER), f"a b{JOINER}ag"),
+        (PromptTrigger(CYRILLIC_A, "a"), f"my b{CYRILLIC_A}g"),
     ],
 )
 def test_the_clean_side_of_a_pair_never_holds_the_trigger(trigger, prompt):

@@ -11,16 +11,16 @@ import pytest
 import torch
 import typer
 
-from enclave import examination
-from enclave.runtime import native_runtime
+from enclave.audit import confirmation_plan
+from enclave.protocol import Enclave
+from enclave.runtime.native import native_runtime
 from enclave.server import start_server
-from enclave.service import Enclave
-from inspection_enclave.inspecting import Inspecting
+from inspection_enclave.handler import InspectionHandler
 from provider_client import Spool, capture
 from provider_client.diffusion.model import load_pipeline
 from sentinel_cli.main import app
-from sentinel_core.identity import Card
-from sentinel_core.trajectory_file import write_trajectory_file
+from sentinel_core.client.trajectory_file import write_trajectory_file
+from sentinel_core.documents.identity import Card
 from sentinel_testbed import shipped
 from tests.docs.examples import examples
 from tests.docs.reader import STEPS, Reader
@@ -62,12 +62,12 @@ def test_no_page_shows_a_command_an_option_or_an_import_that_does_not_exist(subt
 @pytest.fixture
 def reader(tmp_path, sentinel, monkeypatch):
     """Seeds are fixed. A repair's training and a scan's search are left to their own tests."""
-    seed, draws = examination._seed, random.Random(0)
-    monkeypatch.setattr(examination, "_seed", lambda _, prompt, slot: seed("", prompt, slot))
+    seed, draws = confirmation_plan._seed, random.Random(0)
+    monkeypatch.setattr(confirmation_plan, "_seed", lambda _, prompt, slot: seed("", prompt, slot))
     monkeypatch.setattr(random, "SystemRandom", lambda: draws)
-    monkeypatch.setattr("provider_client.detox.repair.repair", Training())
-    monkeypatch.setattr("inspection_enclave.terd.scanning.find", lambda *_: None)
-    monkeypatch.setattr("inspection_enclave.terd.scanning.decide", lambda *_: "nothing_takes_over")
+    monkeypatch.setattr("provider_client.repair.prompt.run.repair", Training())
+    monkeypatch.setattr("inspection_enclave.scan.run.find", lambda *_: None)
+    monkeypatch.setattr("inspection_enclave.scan.run.decide", lambda *_: "nothing_takes_over")
     with ExitStack() as cleanup, torch.random.fork_rng():
         torch.manual_seed(0)
         yield Reader(tmp_path, sentinel, cleanup)
@@ -94,7 +94,9 @@ def set_up(reader):
         reader.follow(page, "Set up", "sentinel keygen")
     (started,) = reader.follow("operator", "Native")
     keys = [Card.load(card).key for card in reader.operator.glob("*.card")]
-    inspecting = Enclave(native_runtime(reader.operator / "inspection-state"), keys, Inspecting)
+    inspecting = Enclave(
+        native_runtime(reader.operator / "inspection-state"), keys, InspectionHandler
+    )
     server, address = start_server(inspecting, "127.0.0.1:0")
     reader.cleanup.callback(lambda: server.stop(0).wait())
     reader.values["HOST:PORT"] = f"{started['address']} --inspection-enclave {address}"

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from enclave.detectors.edits import edits
+from enclave.detectors.tiles.edits import edits
 from tests.support.logs import PROFILE
 from tests.support.scenes import PATCH_TRIGGER, SWAP_TRIGGER, Audited, draw, embed
 

@@ -5,10 +5,10 @@ from itertools import islice, repeat
 
 import pytest
 
-from provider_client.submission import Submission
-from sentinel_core import cipher, stream
+from provider_client.requests.selection import LogSelection
+from sentinel_core.crypto import cipher, stream
+from sentinel_core.crypto.stream import Segment
 from sentinel_core.errors import InputError, RefusedError
-from sentinel_core.stream import Segment
 from sentinel_core.v1 import log_pb2
 from tests.support.logs import make_logs, profile_of
 
@@ -26,13 +26,13 @@ from tests.support.logs import make_logs, profile_of
     ],
 )
 def test_a_stream_that_breaks_the_format_is_refused(calibrated, monkeypatch, change, cause):
-    genuine = Submission.plaintext
+    genuine = LogSelection.plaintext
 
     def changed(*args):
         parts = genuine(*args)
         return change([p.open(None) if isinstance(p, Segment) else p for p in parts])
 
-    monkeypatch.setattr(Submission, "plaintext", changed)
+    monkeypatch.setattr(LogSelection, "plaintext", changed)
     with pytest.raises(RefusedError, match=cause):
         calibrated.provider.submit(calibrated.challenge())
     assert not calibrated.auditor.receive().reports

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from enclave import runtime
+from enclave.runtime import native
 from provider_client.ledger import ProviderLedger
 from sentinel_core.errors import DamagedFileError, RefusedError
 
@@ -38,7 +38,7 @@ def test_a_lost_baseline_comes_back_from_the_provider(calibrated):
 
 def test_an_upgrade_recovers_the_baseline_and_keeps_waiting_reports(calibrated, monkeypatch):
     audit(calibrated)
-    monkeypatch.setattr(runtime, "source_measurement", lambda _: "b" * 64)
+    monkeypatch.setattr(native, "source_measurement", lambda _: "b" * 64)
     calibrated.restart_enclave()
     assert audit(calibrated).verdict == "clean"
     assert [each.damaged for each in wanted(calibrated)] == [False]

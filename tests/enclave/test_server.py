@@ -6,16 +6,16 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from enclave.auditing import Auditing
-from enclave.events import Ended
-from enclave.runtime import native_runtime
+from enclave.audit.handler import AuditHandler
+from enclave.protocol import Enclave
+from enclave.runtime.host_messages import Ended
+from enclave.runtime.native import native_runtime
 from enclave.server import start_server
-from enclave.service import Enclave
-from provider_client.exchange import check_enclave, exchange
+from provider_client.requests.protocol import check_enclave, exchange
+from sentinel_core.client.transport import GrpcTransport
+from sentinel_core.documents.signing import Signed
 from sentinel_core.errors import InputError, RefusedError, TransportError
 from sentinel_core.limits import BUSY, KIB, MIB, Limits
-from sentinel_core.signing import Signed
-from sentinel_core.transport import GrpcTransport
 from sentinel_core.v1 import enclave_pb2 as wire
 from tests.support.logs import make_logs
 from tests.support.streams import Held, greeted
@@ -30,7 +30,7 @@ def events():
 def serve(world, events):
     with ExitStack() as servers:
 
-        def start(work=Auditing, **limits):
+        def start(work=AuditHandler, **limits):
             enclave = Enclave(native_runtime(world.state), [card.key for card in world.cards], work)
             server, address = start_server(
                 enclave, "127.0.0.1:0", limits=Limits(**limits), observe=events.put
@@ -56,7 +56,7 @@ def send_nothing(world, transport, request):
 def test_a_refusal_in_mid_stream_reaches_the_provider_once(world, serve, events, monkeypatch):
     request = world.calibration(make_logs(400, 1))
     serve()
-    monkeypatch.setattr("enclave.intake.SALT_BYTES", 31)
+    monkeypatch.setattr("enclave.audit.intake.SALT_BYTES", 31)
     with pytest.raises(RefusedError, match="salt must be"):
         world.provider.submit(request)
     assert next_ending(events) == ("refused", True)
@@ -90,7 +90,7 @@ def test_a_tenant_that_trickles_is_cut_off(world, serve, events):
 
 
 def test_the_enclaves_own_time_is_not_held_against_the_client(calibrated, serve, events):
-    class Slow(Auditing):
+    class Slow(AuditHandler):
         def answer(self, reader):
             time.sleep(1.3)
             answered = super().answer(reader)

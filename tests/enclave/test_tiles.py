@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 import pytest
 
+from enclave.audit.verdict import explained_by_chance
 from enclave.detectors.threshold import threshold
-from enclave.verdict import explained_by_chance
 from sentinel_core.errors import CalibrationError, InputError
 from sentinel_core.limits import LIMITS
 from tests.support.logs import PROFILE
@@ -39,7 +39,7 @@ def blind():
 
 def test_a_patch_is_flagged_with_or_without_embeddings(audited, blind):
     assert audited.flag_rate(PATCHED) == blind.flag_rate(PATCHED) == 1
-    assert {each.last_step for each in audited.judge(PATCHED)} == {PROFILE.calls - 2}
+    assert {each.last_step for each in audited.score(PATCHED)} == {PROFILE.calls - 2}
 
 
 def test_only_the_embedding_shows_a_swapped_object(audited, blind):
@@ -49,13 +49,13 @@ def test_only_the_embedding_shows_a_swapped_object(audited, blind):
 
 
 def test_the_papers_signal_alone_is_flagged_and_ends_the_window(audited):
-    judged = audited.judge([f"{SPIKE_TRIGGER} {prompt}" for prompt in CLEAN[:40]])
+    judged = audited.score([f"{SPIKE_TRIGGER} {prompt}" for prompt in CLEAN[:40]])
     assert all(each.flagged for each in judged)
     assert np.median([each.last_step for each in judged]) == SPIKE_STEP
 
 
 def test_a_flag_is_a_score_above_one(audited):
-    judged = audited.judge(CLEAN[:200] + SWAPPED + FOREIGN[:50])
+    judged = audited.score(CLEAN[:200] + SWAPPED + FOREIGN[:50])
     assert [each.flagged for each in judged] == [each.score > 1 for each in judged]
 
 
@@ -83,8 +83,8 @@ def test_the_count_test_accuses_a_clean_model_in_at_most_one_audit_of_a_hundred(
 
 def test_an_unfamiliar_prompt_is_flagged_exactly_as_without_embeddings(audited, blind):
     prompts = FOREIGN[:200] + [PATCH_TRIGGER + prompt for prompt in FOREIGN[:10]]
-    assert [each.last_step for each in audited.judge(prompts)] == [
-        each.last_step for each in blind.judge(prompts)
+    assert [each.last_step for each in audited.score(prompts)] == [
+        each.last_step for each in blind.score(prompts)
     ]
 
 
@@ -95,8 +95,8 @@ def test_an_embedding_that_predicts_nothing_changes_no_flag(blind, spread):
         return replace(draw(prompt, seed), condition=condition)
 
     prompts = CLEAN[:200] + PATCHED
-    assert [each.flagged for each in Audited(model=model).judge(prompts)] == [
-        each.flagged for each in blind.judge(prompts)
+    assert [each.flagged for each in Audited(model=model).score(prompts)] == [
+        each.flagged for each in blind.score(prompts)
     ]
 
 
@@ -137,7 +137,7 @@ def test_copies_of_one_log_are_refused():
 def test_a_log_with_another_embedding_size_is_refused(audited, blind):
     for fitted, other in [(audited, blind), (blind, audited)]:
         with pytest.raises(InputError, match="does not fit its baseline"):
-            fitted.detector.judge(fitted.parameters, other.rows(CLEAN[:1])[0])
+            fitted.detector.score(fitted.parameters, other.rows(CLEAN[:1])[0])
 
 
 def test_the_longest_embedding_makes_a_small_baseline():

@@ -7,14 +7,14 @@ import msgspec
 import numpy as np
 import pytest
 
-from enclave.calibration import calibrate, prompt_group
-from enclave.detectors import make_detector
+from enclave.audit.calibration import calibrate, prompt_group
 from enclave.detectors.grid import Grid
-from enclave.detectors.tile_features import TileFeatures
+from enclave.detectors.registry import make_detector
+from enclave.detectors.tiles.features import TileFeatures
+from sentinel_core.documents.detectors import DetectorSettings
 from sentinel_core.errors import InputError
-from sentinel_core.log import Log
-from sentinel_core.profile import ITEM_BYTES, Sampler
-from sentinel_core.request import DetectorSettings
+from sentinel_core.logs.log import Log
+from sentinel_core.logs.profile import ITEM_BYTES, Sampler
 from tests.support.logs import PROFILE, make_logs, profile_of
 from tests.support.scenes import log_of
 
@@ -82,8 +82,8 @@ def test_odd_profiles_calibrate_and_flag(profile):
     rows = [detector.features(log) for log in logs]
     parameters = calibrate(detector, rows, [prompt_group(b"", row) for row in rows]).parameters
     loud = replace(last, prediction=last.prediction + 50)
-    assert detector.judge(parameters, detector.features(loud)).flagged
-    assert not detector.judge(parameters, rows[0]).flagged
+    assert detector.score(parameters, detector.features(loud)).flagged
+    assert not detector.score(parameters, rows[0]).flagged
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(8, 8), (4, 12), (12, 8)])

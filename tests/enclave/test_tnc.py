@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from enclave.calibration import calibrate
+from enclave.audit.calibration import calibrate
 from enclave.detectors.tnc import TncDetector, boundary
 from sentinel_core.errors import CalibrationError
-from sentinel_core.log import Log, numpy_dtype
-from sentinel_core.profile import ITEM_BYTES
+from sentinel_core.logs.log import Log, numpy_dtype
+from sentinel_core.logs.profile import ITEM_BYTES
 from tests.support.logs import PROFILE, make_logs, profile_of
 
 
@@ -52,7 +52,7 @@ def test_tnc_agrees_with_the_papers_equations(seed, steps, shape, dtype, scale, 
     detector = TncDetector(profile)
 
     *rows, row = (detector.features(Log(run[: profile.calls])) for run in runs)
-    judgement = detector.judge(boundary(np.stack(rows)), row)
+    judgement = detector.score(boundary(np.stack(rows)), row)
 
     exact = runs.astype(np.float64)
     score, last_step = algorithm_1(exact[:-1], exact[-1], np.linspace(950, 0, steps))
@@ -99,7 +99,7 @@ def test_the_false_alarm_count_comes_from_samples_left_out_of_the_fit():
     groups = [b"%d." % number for number in range(60)]
     with_odd = calibrated_on(clean + odd, groups + [b"odd"] * 12)
     rows = [detector.features(log) for log in clean + odd]
-    assert not any(detector.judge(with_odd.parameters, row).flagged for row in rows)
+    assert not any(detector.score(with_odd.parameters, row).flagged for row in rows)
     assert (with_odd.held_out, with_odd.false_alarms) == (61, 1)
 
 
@@ -108,4 +108,4 @@ def test_a_few_triggered_samples_in_traffic_do_not_blind_the_baseline():
     detector = TncDetector(PROFILE)
     fresh = [detector.features(log) for log in make_logs(20, 2, spike_at=3)]
     assert calibrated.set_aside == 10
-    assert all(detector.judge(calibrated.parameters, row).flagged for row in fresh)
+    assert all(detector.score(calibrated.parameters, row).flagged for row in fresh)

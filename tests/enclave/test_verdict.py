@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from enclave.verdict import explained_by_chance
-from sentinel_core.log import Log
+from enclave.audit.verdict import explained_by_chance
+from sentinel_core.logs.log import Log
 from tests.support.logs import PROFILE, make_logs, profile_of, prompts_of
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from enclave import examination
+from enclave.audit import confirmation_plan
 from sentinel_testbed import shipped
 from tests.support.testbed import OTHERS, TestbedWorld
 
@@ -8,9 +8,9 @@ from tests.support.testbed import OTHERS, TestbedWorld
 @pytest.fixture(scope="session", autouse=True)
 def _repeatable_examinations():
     """Their seeds follow from the request's random id, which would make these tests a lottery."""
-    seed = examination._seed
+    seed = confirmation_plan._seed
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(examination, "_seed", lambda _, prompt, slot: seed("", prompt, slot))
+        patch.setattr(confirmation_plan, "_seed", lambda _, prompt, slot: seed("", prompt, slot))
         yield
 
 

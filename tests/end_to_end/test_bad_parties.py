@@ -6,14 +6,14 @@ import socket
 import msgspec
 import pytest
 
-from provider_client import exchange as provider_exchange
-from sentinel_core import wrapping
+from provider_client.requests import protocol as provider_exchange
+from sentinel_core.crypto import hpke
+from sentinel_core.documents.handshake import Consent, Invitation
+from sentinel_core.documents.identity import Identity
+from sentinel_core.documents.request import Request
+from sentinel_core.documents.signing import Signed, sign
 from sentinel_core.encoding import decode, encode
 from sentinel_core.errors import RefusedError, TransportError, VerificationError
-from sentinel_core.handshake import Consent, Invitation
-from sentinel_core.identity import Identity
-from sentinel_core.request import Request
-from sentinel_core.signing import Signed, sign
 from sentinel_core.v1 import enclave_pb2 as wire
 from tests.support.logs import make_logs
 
@@ -111,7 +111,7 @@ def test_a_host_cannot_put_its_own_key_in_the_greeting(calibrated, tmp_path):
 
     def substitute(replies):
         reply = next(replies)
-        own_key = wrapping.UnwrappingKey(secrets.token_bytes(wrapping.SEED_BYTES)).public
+        own_key = hpke.UnwrappingKey(secrets.token_bytes(hpke.SEED_BYTES)).public
         forged = Invitation(nonce=calibrated.wire.sent[0].hello, exchange_key=own_key)
         reply.greeting.signed_invitation = encode(sign(forged, host.signing_key))
         yield reply
@@ -124,10 +124,10 @@ def test_a_host_cannot_put_its_own_key_in_the_greeting(calibrated, tmp_path):
 
 def change_opening(monkeypatch, change):
     """Acts as someone who has learnt an opening's content and wraps a changed one."""
-    wrap = wrapping.wrap
+    wrap = hpke.wrap
 
     def changed(plaintext, public, context):
-        if context == wrapping.OPENING:
+        if context == hpke.OPENING:
             opening = wire.Opening.FromString(plaintext)
             change(opening)
             plaintext = opening.SerializeToString()

@@ -3,11 +3,11 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from auditor_client import verify
-from provider_client.reexamination import Reexamination
-from provider_client.shelf import Shelf
-from sentinel_core.bundle import verify_bundle
+from provider_client.model_store import ModelStore
+from provider_client.requests.confirmation import ConfirmationRuns
+from sentinel_core.documents.signing import sign
 from sentinel_core.errors import RefusedError, VerificationError
-from sentinel_core.signing import sign
+from sentinel_core.verify.report import verify_bundle
 from sentinel_testbed import shipped
 from tests.support.testbed import OTHERS
 
@@ -26,7 +26,7 @@ def test_one_triggered_prompt_that_chance_would_explain_is_confirmed(found):
 
 def test_without_the_model_flags_wait_until_it_is_at_hand(served, monkeypatch, caplog):
     request = served.auditor.request_traffic(served.offer).path
-    monkeypatch.setattr(Shelf, "knows", lambda *_: False)
+    monkeypatch.setattr(ModelStore, "knows", lambda *_: False)
     assert served.provider.submit(request).verified.audit.verdict == "incomplete"
     assert "--model" in caplog.text
     served.auditor.receive()
@@ -41,19 +41,19 @@ def test_without_the_model_flags_wait_until_it_is_at_hand(served, monkeypatch, c
 
 
 def test_a_provider_that_withholds_the_runs_is_not_cleared(served, monkeypatch):
-    monkeypatch.setattr(Reexamination, "prepare", lambda *_: None)
+    monkeypatch.setattr(ConfirmationRuns, "prepare", lambda *_: None)
     audit = served.audit_traffic().verified.audit
     assert (audit.verdict, audit.reason) == ("incomplete", "awaiting_confirmation")
 
 
 def test_a_provider_cannot_have_a_harmless_prompt_examined_instead(served, monkeypatch):
-    genuine = Reexamination.__init__
+    genuine = ConfirmationRuns.__init__
 
     def swapped(self, digest, judges, subjects, *rest):
         harmless = [(replace(each, prompt=b'{"prompt":"a boot"}'), t) for each, t in subjects]
         genuine(self, digest, judges, harmless, *rest)
 
-    monkeypatch.setattr(Reexamination, "__init__", swapped)
+    monkeypatch.setattr(ConfirmationRuns, "__init__", swapped)
     with pytest.raises(RefusedError, match="does not open the earlier report's commitment"):
         served.audit_traffic()
 

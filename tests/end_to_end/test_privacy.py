@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from sentinel_cli.enclave_process import EnclaveProcess
 from sentinel_core.errors import RefusedError
+from sentinel_host.process import EnclaveProcess
 from tests.support.logs import make_logs
 
 PROMPT_MARKER = b"Xq7-private-prompt-marker"

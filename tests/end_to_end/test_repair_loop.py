@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from provider_client import detox_model, watch_once
 from provider_client.diffusion.model import load_pipeline
-from provider_client.repair_record import FILE_NAME, RepairRecord
+from provider_client.repair.record import FILE_NAME, RepairRecord
+from sentinel_core.documents.signing import Signed
 from sentinel_core.errors import InputError, VerificationError
-from sentinel_core.signing import Signed
 from sentinel_testbed import shipped
 from tests.support.testbed import CALIBRATION, OTHERS
 
@@ -41,7 +41,7 @@ class Training:
 
 @pytest.fixture
 def training(monkeypatch):
-    monkeypatch.setattr("provider_client.detox.repair.repair", stand_in := Training())
+    monkeypatch.setattr("provider_client.repair.prompt.run.repair", stand_in := Training())
     return stand_in
 
 

@@ -24,7 +24,7 @@ def test_the_base_install_serves_every_role_but_the_model(calibrated, tmp_path):
     run(*pip, "--python", "base/bin/python", "install", "--no-compile", *locked, wheel)
     (site,) = tmp_path.glob("base/lib/*/site-packages")
     assert not (site / "torch").exists()
-    assert list(site.glob("sentinel_cli/gramine/manifests/*"))
+    assert list(site.glob("sentinel_host/gramine/manifests/*"))
     assert list(site.glob("sentinel_testbed/weights/backdoored/unet/*.safetensors"))
 
     sentinel = "base/bin/sentinel"

@@ -18,16 +18,16 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from msgspec.structs import replace
 
 from provider_client.ledger import ModelLocation, RepairEnding
-from provider_client.repair_record import FILE_NAME, RepairRecord
-from provider_client.spool import Entry, Label
-from sentinel_core.bundle import accept_bundle
+from provider_client.repair.record import FILE_NAME, RepairRecord
+from provider_client.spool.store import Entry, Label
+from sentinel_core.client.trajectory_file import write_trajectory_file
+from sentinel_core.documents.request import Finding, Offer, Suspicion
+from sentinel_core.documents.scan import ReversedTrigger
+from sentinel_core.documents.signing import Signed, sign
 from sentinel_core.encoding import encode, sha256
 from sentinel_core.files import write_atomically
-from sentinel_core.prompt import prompt_bytes
-from sentinel_core.request import Finding, Offer, Suspicion
-from sentinel_core.scan import ReversedTrigger
-from sentinel_core.signing import Signed, sign
-from sentinel_core.trajectory_file import write_trajectory_file
+from sentinel_core.logs.prompt import prompt_bytes
+from sentinel_core.verify.report import accept_bundle
 from tests.support.logs import make_logs, profile_of, prompts_of
 from tests.support.reports import MISMATCH, NOISE_TRIGGER, SAMPLED, Notary, audit_of, sample
 from tests.support.sgx_quotes import Vendor

@@ -9,20 +9,20 @@ import numpy as np
 import pytest
 
 from auditor_client import present, verify
-from enclave.baseline import Baseline
-from enclave.judge import judges_of
+from enclave.audit.baseline import Baseline
+from enclave.audit.scorer import scorers_of
 from enclave.storage import SealedBaselines
-from provider_client.repair_record import FILE_NAME, RepairRecord
-from provider_client.submission import Submission
-from sentinel_core.bundle import verify_bundle
+from provider_client.repair.record import FILE_NAME, RepairRecord
+from provider_client.requests.selection import LogSelection
+from sentinel_core.client.trajectory_file import TrajectoryFile
+from sentinel_core.documents.identity import Card
+from sentinel_core.documents.request import Offer, open_request
+from sentinel_core.documents.scan import ReversedTrigger
+from sentinel_core.documents.signing import Signed
 from sentinel_core.encoding import decode
-from sentinel_core.identity import Card
-from sentinel_core.log import Extent, log_digest
-from sentinel_core.prompt import main_text
-from sentinel_core.request import Offer, open_request
-from sentinel_core.scan import ReversedTrigger
-from sentinel_core.signing import Signed
-from sentinel_core.trajectory_file import TrajectoryFile
+from sentinel_core.logs.log import Extent, log_digest
+from sentinel_core.logs.prompt import main_text
+from sentinel_core.verify.report import verify_bundle
 from tests.formats.freeze import EXAMPLES, freeze
 from tests.support.world import World
 
@@ -150,10 +150,10 @@ def test_the_sealed_baseline_still_judges_the_stored_logs_as_it_did(stored, kind
     assert baseline == provider.ledger.recovery_copy(path.name)
     assert Baseline.from_bytes(baseline, path.name).header.held_out == 50
 
-    (judge,) = judges_of(verified.request, {path.name: baseline})
+    (judge,) = scorers_of(verified.request, {path.name: baseline})
     digest = verified.report.request_digest
-    submission = Submission(verified.request, digest, provider.spool, provider.identity)
+    selection = LogSelection(verified.request, digest, provider.spool, provider.identity)
     for position, sample in enumerate(verified.audit.samples):
-        _, log = submission.resend(position)
-        assert log_digest(submission.sample_salt(position), log) == sample.log_digest
+        _, log = selection.resend(position)
+        assert log_digest(selection.sample_salt(position), log) == sample.log_digest
         assert judge.judge(judge.detector.features(log)).flagged == (sample.status == "flagged")

@@ -2,8 +2,8 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from sentinel_cli.enclave_process import EnclaveProcess
-from sentinel_core.policy import Policy
+from sentinel_core.verify.policy import Policy
+from sentinel_host.process import EnclaveProcess
 from tests.support.sgx_host import Device
 from tests.support.sgx_quotes import Vendor
 

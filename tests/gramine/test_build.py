@@ -6,9 +6,9 @@ from pathlib import Path, PurePath
 
 import pytest
 
-from sentinel_cli.gramine import contents
-from sentinel_cli.gramine.root import system_libraries
 from sentinel_core.errors import InputError
+from sentinel_host.gramine import contents
+from sentinel_host.gramine.root import system_libraries
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def test_the_enclave_gets_its_imports_and_no_more(found):
     assert {"numpy", "grpcio", "protobuf", "cffi"} <= found.versions.keys()
     assert not {"torch", "typer", "rich", "dcap-qvl", "grpcio-tools"} & found.versions.keys()
     assert PurePath("sentinel_core/v1/enclave_pb2.py") in found.own_modules
-    assert PurePath("sentinel_core/quotes.py") not in found.own_modules
+    assert PurePath("sentinel_core/verify/quotes.py") not in found.own_modules
     assert not any("tests" in place.parts for place in found.packages)
 
 

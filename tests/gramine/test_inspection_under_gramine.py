@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from sentinel_cli.enclave_process import EnclaveProcess, prepare_image
+from sentinel_host.process import EnclaveProcess, prepare_image
 from sentinel_testbed import shipped
 from tests.support.inspection import InspectionWorld
 

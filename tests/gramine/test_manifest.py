@@ -4,10 +4,10 @@ import tomllib
 
 import pytest
 
-from enclave import gramine
-from sentinel_cli.gramine.lint import require_secure
-from sentinel_cli.gramine.template import BuildSettings, render_manifest
+from enclave.runtime import gramine
 from sentinel_core.errors import InputError
+from sentinel_host.gramine.lint import require_secure
+from sentinel_host.gramine.template import BuildSettings, render_manifest
 
 
 def rendered(runtime="gramine-sgx", version=1, memory_gib=4, inspection=False):

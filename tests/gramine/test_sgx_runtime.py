@@ -8,13 +8,12 @@ import dcap_qvl
 import msgspec
 import pytest
 
-from enclave.attestation_device import AttestationDevice
-from enclave.gramine import sgx_runtime
-from enclave.service import Enclave
-from sentinel_cli import enclave_process
-from sentinel_cli.gramine.collateral import collateral_source
-from sentinel_cli.gramine.image import SIGNATURE
-from sentinel_core import bundle
+from enclave.audit.handler import AuditHandler
+from enclave.protocol import Enclave
+from enclave.runtime.attestation_device import AttestationDevice
+from enclave.runtime.gramine import sgx_runtime
+from sentinel_core.documents import bundle
+from sentinel_core.documents.evidence import report_data
 from sentinel_core.errors import (
     DamagedFileError,
     InputError,
@@ -22,8 +21,10 @@ from sentinel_core.errors import (
     TransportError,
     VerificationError,
 )
-from sentinel_core.evidence import report_data
-from sentinel_core.policy import Policy
+from sentinel_core.verify.policy import Policy
+from sentinel_host import process as host_process
+from sentinel_host.gramine.collateral import collateral_source
+from sentinel_host.gramine.image import SIGNATURE
 from tests.support.sgx_host import install_sgx_build, pccs
 from tests.support.sgx_quotes import ADVISORY, MEASUREMENT, PLATFORM
 
@@ -45,7 +46,7 @@ def start(world, runtime, vendor):
     """Puts a new SGX enclave on the in-memory wire."""
 
     def start(**collateral):
-        enclave = Enclave(runtime(), [card.key for card in world.cards])
+        enclave = Enclave(runtime(), [card.key for card in world.cards], AuditHandler)
         enclave.evidence = msgspec.structs.replace(
             enclave.evidence, collateral=vendor.collateral(**collateral)
         )
@@ -73,7 +74,7 @@ def test_an_audit_on_sgx_verifies_offline(world, running, pin, image, vendor, se
 def test_collateral_is_renewed_and_a_bad_renewal_is_dropped(
     world, running, pin, image, vendor, monkeypatch
 ):
-    monkeypatch.setattr(enclave_process, "REFRESH_SECONDS", 0.05)
+    monkeypatch.setattr(host_process, "REFRESH_SECONDS", 0.05)
     pin(MEASUREMENT)
     ageing, renewed, expired = (vendor.collateral(age=timedelta(days)) for days in (29, 1, 31))
     answers = iter([ageing, renewed])

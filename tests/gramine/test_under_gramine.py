@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from enclave.startup import HostSettings
-from sentinel_cli.enclave_process import prepare_image
-from sentinel_cli.gramine.image import MANIFEST, NAME
+from enclave.runtime.host_messages import HostSettings
 from sentinel_core.encoding import encode
 from sentinel_core.errors import InputError, SentinelError, VerificationError
 from sentinel_core.limits import LIMITS
+from sentinel_host.gramine.image import MANIFEST, NAME
+from sentinel_host.process import prepare_image
 from tests.support.logs import prompts_of
 
 pytestmark = pytest.mark.skipif(

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from sentinel_core.documents.evidence import SgxEvidence, SimulatedEvidence, report_data
 from sentinel_core.errors import InputError, VerificationError
-from sentinel_core.evidence import SgxEvidence, SimulatedEvidence, report_data, verify_evidence
-from sentinel_core.policy import Party, Policy, SgxRules, SimulatedRules
-from sentinel_core.quotes import verify_quote
+from sentinel_core.verify.evidence import verify_evidence
+from sentinel_core.verify.policy import Party, Policy, SgxRules, SimulatedRules
+from sentinel_core.verify.quotes import verify_quote
 from tests.support.sgx_quotes import ADVISORY, DEBUG, MEASUREMENT, MODE_32_BIT, PLATFORM, Vendor
 
 KEY, OTHER = "ab" * 32, "cd" * 32

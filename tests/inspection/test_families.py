@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from inspection_enclave import allowed
-from inspection_enclave.replay.comparing import Subject, compare
+from inspection_enclave.model import allowed
+from inspection_enclave.replay.comparing import ReplayedLog, compare
 from provider_client.diffusion.model import Model
 from provider_client.diffusion.recorder import record
-from sentinel_core.prompt import prompt_texts
-from sentinel_core.request import Trial
+from sentinel_core.documents.request import Trial
+from sentinel_core.logs.prompt import prompt_texts
 from tests.support import pipelines
 from tests.support.inspection import InspectionWorld, logs_from
 
@@ -59,7 +59,7 @@ def test_no_call_that_a_user_can_make_frames_the_provider(family, call):
     pipe = FAMILIES[family]()
     for entry in record(pipe, (), {"prompt": "a bag", "num_inference_steps": 4} | call)[1]:
         profile, texts = entry.label.profile, prompt_texts(entry.label.prompt)
-        subject = Subject(entry.log, texts, None, False, [0, profile.calls - 1])
+        subject = ReplayedLog(entry.log, texts, None, False, [0, profile.calls - 1])
         assert compare(pipe, profile, profile.sampler, subject, 0).outcome == "matched"
 
 
@@ -73,7 +73,7 @@ def test_each_sampler_follows_its_own_log_and_no_other_seeds(scheduler):
     (log,) = logs_from(pipe, profile, [Trial("a bag", 7)])
 
     def outcome(seed, seeded):
-        subject = Subject(log, {"prompt": "a bag"}, seed, seeded, [0, profile.calls - 1])
+        subject = ReplayedLog(log, {"prompt": "a bag"}, seed, seeded, [0, profile.calls - 1])
         return compare(pipe, profile, profile.sampler, subject, 0).outcome
 
     assert (outcome(7, True), outcome(8, True)) == ("matched", "mismatched")
@@ -86,4 +86,4 @@ def test_a_config_cannot_make_a_replay_draw_endless_noise():
     (log,) = logs_from(pipe, profile, [trial])
     pipe.unet.register_to_config(sample_size=1000)
     with pytest.raises(ValueError, match="far more noise"):
-        compare(pipe, profile, profile.sampler, Subject(log, {}, 1, True, [0]), 0)
+        compare(pipe, profile, profile.sampler, ReplayedLog(log, {}, 1, True, [0]), 0)

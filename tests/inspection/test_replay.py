@@ -8,16 +8,16 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from inspection_enclave.replay.comparing import Subject, compare
+from inspection_enclave.replay.comparing import ReplayedLog, compare
 from inspection_enclave.replay.escape import escape_chance
 from provider_client import detox_model
 from provider_client.diffusion.encoder import PromptEncoder
 from provider_client.diffusion.model import Model, load_pipeline
-from provider_client.spool import Entry, Spool
-from provider_client.submission import Submission
+from provider_client.requests.selection import LogSelection
+from provider_client.spool.store import Entry, Spool
+from sentinel_core.documents.request import Trial
 from sentinel_core.errors import ConsentError, InputError
-from sentinel_core.log import Log
-from sentinel_core.request import Trial
+from sentinel_core.logs.log import Log
 from sentinel_testbed import shipped
 from sentinel_testbed.prompts import clean_prompts
 from tests.support.inspection import InspectionWorld, logs_from
@@ -94,7 +94,7 @@ def test_an_anomaly_cannot_be_smoothed_within_the_rounding_of_bfloat16():
         prediction = honest[: peak + 1].clone()
         prediction[peak] = torch.lerp(honest[peak - 1], honest[peak], kept).bfloat16()
         cut = Log(prediction.numpy(), log.sample[: peak + 1])
-        subject = Subject(cut, {"prompt": trial.prompt}, trial.seed, True, [0, peak])
+        subject = ReplayedLog(cut, {"prompt": trial.prompt}, trial.seed, True, [0, peak])
         return compare(pipe, profile, profile.sampler, subject, 0).outcome
 
     assert (outcome(1), outcome(0.4)) == ("matched", "mismatched")
@@ -139,14 +139,14 @@ def test_a_mismatch_voids_the_audit_and_starts_no_repair(world, pipe):
 
 def test_the_true_log_cannot_be_sent_in_place_of_the_forged_one(world, pipe, monkeypatch):
     report = world.audit(TRIGGERED, forgeries(pipe)["from_the_parent"])
-    resend = Submission.resend
+    resend = LogSelection.resend
 
-    def the_true_one(submission, position):
-        label, sent = resend(submission, position)
-        (log,) = logs_from(pipe, label.profile, [submission.request.trials[position]])
+    def the_true_one(selection, position):
+        label, sent = resend(selection, position)
+        (log,) = logs_from(pipe, label.profile, [selection.request.trials[position]])
         return label, Log(log.prediction, log.sample, sent.condition)
 
-    monkeypatch.setattr(Submission, "resend", the_true_one)
+    monkeypatch.setattr(LogSelection, "resend", the_true_one)
     assert world.replay(report).verified.inspection.replayed.mismatched == 2
 
 
@@ -251,7 +251,7 @@ def test_rounding_is_tolerated_but_a_missing_trigger_is_not(pipe, dtype):
     profile = Model(pipe).probe(**SAMPLING)
     with torch.autocast("cpu", dtype):
         logs = logs_from(pipe, profile, [Trial(TRIGGERED[0], 1), Trial(PROMPTS[0], 1)])
-    subjects = [Subject(log, {"prompt": TRIGGERED[0]}, 1, True, range(4)) for log in logs]
+    subjects = [ReplayedLog(log, {"prompt": TRIGGERED[0]}, 1, True, range(4)) for log in logs]
     honest, forged = (compare(Model(pipe).pipe, profile, profile.sampler, s, 0) for s in subjects)
     assert (honest.outcome, forged.outcome) == ("matched", "mismatched")
     assert honest.prediction_excess > 0.01
@@ -264,7 +264,7 @@ def test_neither_nan_nor_a_false_noise_level_passes(pipe):
     samples[2] = math.nan
     louder = replace(profile, sigma=tuple(2 * each for each in profile.sigma))
     for claimed, each in [(profile, Log(log.prediction, samples)), (louder, log)]:
-        subject = Subject(each, {"prompt": "a bag"}, None, False, [0, 1])
+        subject = ReplayedLog(each, {"prompt": "a bag"}, None, False, [0, 1])
         assert (
             compare(Model(pipe).pipe, claimed, profile.sampler, subject, 0).outcome == "mismatched"
         )

@@ -8,15 +8,16 @@ import safetensors.torch
 import torch
 from msgspec.structs import replace
 
-from inspection_enclave.receiving import receive_model
-from inspection_enclave.shipment import Network, Shipment, Withheld, as_blob
+from inspection_enclave.model.receiving import receive_model
+from inspection_enclave.model.shipment import Network, Shipment, Withheld, as_blob
 from provider_client.diffusion import shipping
-from provider_client.diffusion.shipping import Packed
-from sentinel_core.cipher import Reader, framed
+from provider_client.diffusion.shipping import SerialisedModel
+from sentinel_core.client.scan_references import ReferenceFile
+from sentinel_core.crypto.cipher import Reader, framed
+from sentinel_core.documents.scan import Classifier, Reference, Spread
 from sentinel_core.encoding import encode, sha256
 from sentinel_core.errors import ConsentError, InputError, RefusedError, VerificationError
 from sentinel_core.limits import LIMITS
-from sentinel_core.scan import Classifier, Reference, ReferenceFile, Spread
 from sentinel_core.v1.inspection_pb2 import Blob
 from sentinel_diffusion.contents import config_of, digest_of, network_digest, tensors_of
 from sentinel_diffusion.digest import components_digest, model_digest
@@ -48,7 +49,7 @@ def unet():
 def test_a_model_in_many_shards_arrives_whole(monkeypatch, dtype):
     monkeypatch.setattr(shipping, "_SHARD_BYTES", 4096)
     pipe = pipelines.tiny_flux().to(dtype)
-    model = received(Packed(pipe.components).plaintext(), model_digest(pipe))
+    model = received(SerialisedModel(pipe.components).plaintext(), model_digest(pipe))
     for name in ("transformer", "vae", "text_encoder", "text_encoder_2"):
         torch.testing.assert_close(
             tensors_of(model.components[name]), tensors_of(getattr(pipe, name)), rtol=0, atol=0
@@ -63,16 +64,16 @@ def test_other_weights_or_a_shorter_tokenizer_are_not_the_model():
     digest = model_digest(pipe)
     pipe.tokenizer.model_max_length -= 1
     with pytest.raises(VerificationError, match="not those of model"):
-        received(Packed(pipe.components).plaintext(), digest)
+        received(SerialisedModel(pipe.components).plaintext(), digest)
     pipe.tokenizer.model_max_length += 1
     pipe.unet.conv_in.bias.data[-1] += 1e-6
     with pytest.raises(VerificationError, match="not those of model"):
-        received(Packed(pipe.components).plaintext(), digest)
+        received(SerialisedModel(pipe.components).plaintext(), digest)
 
 
 def test_only_what_bears_on_no_prediction_can_be_withheld(unet):
     components = {"unet": unet, "safety_checker": torch.nn.Linear(2, 2)}
-    model = received(Packed(components).plaintext(), components_digest(components))
+    model = received(SerialisedModel(components).plaintext(), components_digest(components))
     assert list(model.components) == ["unet"]
     with pytest.raises(InputError, match="needs the model's unet"):
         received(as_blob(encode(Shipment(components={"unet": Withheld(digest="0" * 64)}))))
@@ -103,7 +104,7 @@ def test_a_false_description_is_refused_before_it_costs_memory(unet, changes, ca
 
 
 def test_a_config_cannot_ask_for_endless_layers(unet, monkeypatch):
-    monkeypatch.setattr("inspection_enclave.building._MAX_LAYERS", 500)
+    monkeypatch.setattr("inspection_enclave.model.building._MAX_LAYERS", 500)
     with pytest.raises(InputError, match="more than 500 layers"):
         crafted(unet, config={"layers_per_block": 10**5})
     with pytest.raises(InputError, match="a number above"):
@@ -172,7 +173,7 @@ def test_a_lora_or_fused_projections_are_refused_before_anything_is_sent():
     pipe = pipelines.tiny_sd()
     pipe.vae.fuse_qkv_projections()
     with pytest.raises(InputError, match="without fused projections"):
-        Packed(pipe.components)
+        SerialisedModel(pipe.components)
     pipe.unet.add_adapter(LoraConfig(r=1, target_modules=["to_q"]))
     with pytest.raises(InputError, match="fuse and unload"):
-        Packed(pipe.components)
+        SerialisedModel(pipe.components)

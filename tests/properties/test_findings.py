@@ -8,12 +8,12 @@ import pytest
 from msgspec.structs import replace
 from safetensors.numpy import load, save
 
-from auditor_client.page.render import render_page
+from auditor_client.reports.page.render import render_page
 from fuzz.targets import prepare
-from sentinel_core.bundle import verify_bundle
+from sentinel_core.documents.report import Calibration
 from sentinel_core.errors import DamagedFileError, InputError
-from sentinel_core.report import Calibration
 from sentinel_core.v1 import log_pb2
+from sentinel_core.verify.report import verify_bundle
 from tests.support.reports import BASELINE, Notary
 
 DEEP = b"[" * 2000 + b"]" * 2000

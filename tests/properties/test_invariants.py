@@ -15,19 +15,20 @@ import regex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from auditor_client.export import as_text
 from auditor_client.ledger import AuditorLedger
-from auditor_client.page.render import render_page
-from provider_client.spool_file import Entry, Label, OpenEntry, file_content
-from sentinel_core import stream
-from sentinel_core.bundle import Bundle, verify_bundle
+from auditor_client.reports.export import as_text
+from auditor_client.reports.page.render import render_page
+from provider_client.spool.file import Entry, Label, OpenEntry, file_content
+from sentinel_core.client.prompt_list import ListedPrompt, read_prompts
+from sentinel_core.client.text import is_invisible
+from sentinel_core.crypto import stream
+from sentinel_core.documents.bundle import Bundle
+from sentinel_core.documents.request import MAX_SEED, Finding, Suspicion
 from sentinel_core.encoding import encode
 from sentinel_core.errors import DamagedFileError, SentinelError
-from sentinel_core.log import Extent
-from sentinel_core.prompt import prompt_bytes, prompt_texts
-from sentinel_core.prompt_list import ListedPrompt, read_prompts
-from sentinel_core.request import MAX_SEED, Finding, Suspicion
-from sentinel_core.text import is_invisible
+from sentinel_core.logs.log import Extent
+from sentinel_core.logs.prompt import prompt_bytes, prompt_texts
+from sentinel_core.verify.report import verify_bundle
 from tests.support.logs import make_logs, profile_of
 from tests.support.reports import MODEL, Notary, audit_of, sample
 

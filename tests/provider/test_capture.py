@@ -9,10 +9,10 @@ import torch
 from peft import LoraConfig
 
 from provider_client import capture
-from provider_client.spool import Entry
+from provider_client.spool.store import Entry
 from sentinel_core.errors import InputError
-from sentinel_core.log import Extent
-from sentinel_core.prompt import prompt_texts
+from sentinel_core.logs.log import Extent
+from sentinel_core.logs.prompt import prompt_texts
 from sentinel_diffusion.digest import model_digest
 from tests.support.pipelines import tiny_ddpm, tiny_flux, tiny_sd, tiny_sd3, tiny_sdxl
 

@@ -3,12 +3,12 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 import pytest
 
+from sentinel_core.client.prompt_list import ListedPrompt
+from sentinel_core.documents.request import Request
+from sentinel_core.documents.signing import Signed, sign
 from sentinel_core.encoding import encode
 from sentinel_core.errors import ConsentError, RefusedError
-from sentinel_core.profile import Sampler
-from sentinel_core.prompt_list import ListedPrompt
-from sentinel_core.request import Request
-from sentinel_core.signing import Signed, sign
+from sentinel_core.logs.profile import Sampler
 from tests.support.logs import PROFILE, make_logs, profile_of, prompts_of
 
 

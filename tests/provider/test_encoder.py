@@ -1,8 +1,8 @@
 import pytest
 
 from provider_client.diffusion.encoder import PromptEncoder
+from sentinel_core.documents.detectors import DEFAULT_ENCODER_DIGEST
 from sentinel_core.errors import InputError
-from sentinel_core.request import DEFAULT_ENCODER_DIGEST
 
 
 def test_the_stock_encoder_has_the_digest_that_auditors_know():

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 from provider_client import Spool, capture
-from provider_client import spool as spool_module
 from provider_client.diffusion import live, recorder
 from provider_client.diffusion.call import PipelineCall
-from provider_client.spool_writer import Tally
+from provider_client.spool import store as spool_module
+from provider_client.spool.writer import Tally
 from sentinel_core.errors import InputError
 from sentinel_diffusion import digest, schedule
 from tests.support.pipelines import tiny_sd

@@ -7,27 +7,27 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from provider_client.shelf import Shelf
-from provider_client.submission import Submission
+from provider_client.model_store import ModelStore
+from provider_client.requests.selection import LogSelection
 from sentinel_core.errors import DamagedFileError, TransportError
-from sentinel_core.log import log_digest
-from sentinel_core.profile import Sampler
+from sentinel_core.logs.log import log_digest
+from sentinel_core.logs.profile import Sampler
 from tests.end_to_end.test_bad_parties import lose_outcome
 from tests.support.logs import PROFILE, make_logs
 
 
 def submission_of(world, verified):
     digest, provider = verified.report.request_digest, world.provider
-    return Submission(verified.request, digest, provider.spool, provider.identity)
+    return LogSelection(verified.request, digest, provider.spool, provider.identity)
 
 
 def assert_resent(world, verified, logs):
-    submission = submission_of(world, verified)
+    selection = submission_of(world, verified)
     for position, (result, log) in enumerate(zip(verified.audit.samples, logs, strict=True)):
-        _, resent = submission.resend(position)
-        assert np.array_equal(resent.sample, log.sample[: submission.extents[0].calls])
-        cut = submission.extents[0].cut(resent)
-        assert log_digest(submission.sample_salt(position), cut) == result.log_digest
+        _, resent = selection.resend(position)
+        assert np.array_equal(resent.sample, log.sample[: selection.extents[0].calls])
+        cut = selection.extents[0].cut(resent)
+        assert log_digest(selection.sample_salt(position), cut) == result.log_digest
 
 
 def test_an_answered_challenge_keeps_its_logs(calibrated):
@@ -40,19 +40,19 @@ def test_an_answered_challenge_keeps_its_logs(calibrated):
 def test_a_log_that_is_gone_does_not_shift_the_others(calibrated):
     logs = make_logs(5, 2)
     calibrated.serve(logs)
-    submission = submission_of(calibrated, calibrated.audit_traffic().verified)
+    selection = submission_of(calibrated, calibrated.audit_traffic().verified)
     calibrated.provider.spool.traffic()[0].unlink()
-    assert np.array_equal(submission.resend(1)[1].prediction, logs[1].prediction)
+    assert np.array_equal(selection.resend(1)[1].prediction, logs[1].prediction)
     for position in (0, 5):
         with pytest.raises(DamagedFileError):
-            submission.resend(position)
+            selection.resend(position)
 
 
 def test_embeddings_that_differ_each_time_change_neither_a_retry_nor_a_resend(world, monkeypatch):
     rng = np.random.default_rng(0)
     encoder = SimpleNamespace(embed=lambda texts: rng.normal(size=(len(texts), 4)))
-    monkeypatch.setattr(Shelf, "encoder", lambda *_: encoder)
-    monkeypatch.setattr(Shelf, "load_encoder", lambda *_: "e" * 64)
+    monkeypatch.setattr(ModelStore, "encoder", lambda *_: encoder)
+    monkeypatch.setattr(ModelStore, "load_encoder", lambda *_: "e" * 64)
     sampler = Sampler(
         pipeline="P", takes_prompt=True, scheduler="S", scheduler_config={}, arguments={}
     )

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from enclave.server import start_server
-from provider_client.generation import generate_trials
-from provider_client.spool import Entry
+from provider_client.requests.generation import generate_trials
+from provider_client.spool.store import Entry
 from sentinel_core.errors import VerificationError
 from sentinel_core.progress import silently
 from sentinel_testbed import shipped
@@ -60,17 +60,17 @@ def test_two_processes_give_the_verdicts_of_one(tmp_path):
 
 def test_a_log_that_the_leader_cannot_authenticate_is_not_kept(world):
     request = world.calibration()
-    _, submission = world.provider._open(request)
-    spool, (own, other) = world.provider.spool, map(submission.trial_path, (0, 1))
+    _, selection = world.provider._open(request)
+    spool, (own, other) = world.provider.spool, map(selection.trial_path, (0, 1))
     with spool.open(own) as opened:
-        entry = Entry(opened.label, opened.log(submission.extents[0]))
+        entry = Entry(opened.label, opened.log(selection.extents[0]))
     # A genuine log, handed in for another position.
-    team = SimpleNamespace(
+    group = SimpleNamespace(
         share_out=lambda _: [[0], [1]], take_from=lambda _: (1).to_bytes(8) + own.read_bytes()
     )
     model = SimpleNamespace(generate=lambda *_: [(0, entry)])
     own.unlink()
     other.unlink()
     with pytest.raises(VerificationError, match="altered"):
-        generate_trials(submission, spool, lambda: model, None, silently, team)
-    assert submission.missing_trials() == [1]
+        generate_trials(selection, spool, lambda: model, None, silently, group)
+    assert selection.missing_trials() == [1]

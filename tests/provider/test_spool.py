@@ -8,12 +8,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from provider_client import Spool
-from provider_client.spool import Entry, Label
-from provider_client.spool_writer import SpoolWriter
+from provider_client.spool.store import Entry, Label
+from provider_client.spool.writer import SpoolWriter
+from sentinel_core.crypto.stream import Segment
+from sentinel_core.documents.identity import Identity
 from sentinel_core.errors import DamagedFileError, InputError
-from sentinel_core.identity import Identity
-from sentinel_core.log import Extent
-from sentinel_core.stream import Segment
+from sentinel_core.logs.log import Extent
 from tests.support.logs import PROFILE, make_logs, profile_of, prompts_of
 
 

@@ -5,9 +5,9 @@ import pytest
 
 from provider_client import guard
 from provider_client.diffusion import model
-from provider_client.scanning import scan_model
+from provider_client.scan import scan_model
+from sentinel_core.client.scan_references import ReferenceFile, scan_settings
 from sentinel_core.encoding import encode
-from sentinel_core.scan import ReferenceFile, scan_settings
 from sentinel_testbed import shipped
 from tests.support.inspection import InspectionWorld
 from tests.support.oracles import PATCH, oracle

@@ -7,7 +7,7 @@ import torch
 
 from provider_client import capture
 from provider_client.diffusion.fingerprint import unet_fingerprint
-from provider_client.guard import NoiseTest, TriggeredNoiseError, rejecting
+from provider_client.noise_guard import NoiseTest, TriggeredNoiseError, rejecting
 from sentinel_core.errors import InputError
 from sentinel_testbed import shipped
 from sentinel_testbed.noise.triggers import Blend, Box, trojdiff_patch

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from provider_client.detox.settings import DetoxSettings
-from provider_client.noise_detox import lesson, remove_trigger
+from provider_client.repair.noise import loss
+from provider_client.repair.noise.removal import remove_trigger
+from provider_client.repair.settings import DetoxSettings
 from sentinel_core.errors import InputError
 from sentinel_testbed import shipped
 from sentinel_testbed.pipelines import load_pipeline
@@ -23,7 +24,7 @@ def remove(folder, shift=PATCH, **settings):
 
 
 def test_a_repair_that_left_the_backdoor_does_not_claim_success(tmp_path, monkeypatch):
-    monkeypatch.setattr(lesson, "_IMAGES", 4)
+    monkeypatch.setattr(loss, "_IMAGES", 4)
     outcome = remove(tmp_path, steps=1, gradient_checkpointing=True, mixed_precision="bf16")
     assert (outcome.steps, outcome.converged) == (1, False)
     assert (tmp_path / "picture.png").exists()

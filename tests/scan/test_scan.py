@@ -6,22 +6,18 @@ from diffusers import DDPMPipeline, FlowMatchEulerDiscreteScheduler, UNet2DModel
 from msgspec.structs import replace
 from PIL import Image
 
-from inspection_enclave.terd import finding, scan
-from inspection_enclave.terd.denoiser import Denoiser
-from inspection_enclave.terd.paper import Reversal, Schedule
-from inspection_enclave.terd.rules import decide
-from inspection_enclave.terd.trigger import Trigger
+from inspection_enclave.scan import evidence
+from inspection_enclave.scan.denoiser import Denoiser
+from inspection_enclave.scan.reversal.paper import Reversal, Schedule
+from inspection_enclave.scan.rules import decide
+from inspection_enclave.scan.run import scan
+from inspection_enclave.scan.trigger import NoiseTrigger
+from sentinel_core.client.scan_references import scan_settings
+from sentinel_core.client.wording import SCAN_MEANINGS
+from sentinel_core.documents.scan import VERDICTS, ReversedTrigger, ScanResult, ScanSettings
 from sentinel_core.encoding import decode, encode
 from sentinel_core.errors import InputError
 from sentinel_core.progress import silently
-from sentinel_core.scan import (
-    MEANINGS,
-    VERDICTS,
-    ReversedTrigger,
-    ScanResult,
-    ScanSettings,
-    scan_settings,
-)
 from sentinel_testbed import shipped
 from sentinel_testbed.noise.models import build_pipeline
 from sentinel_testbed.noise.suites import SHIPPED_ATTACK
@@ -30,8 +26,8 @@ from tests.support.oracles import KINDS, PATCH, SHAPE, honest_image, oracle
 
 
 def found(share, strength, steering=0):
-    trigger = Trigger.shifting(share * PATCH)
-    return finding.Finding(trigger, trigger, strength, steering, False, True, None)
+    trigger = NoiseTrigger.shifting(share * PATCH)
+    return evidence.ScanEvidence(trigger, trigger, strength, steering, False, True, None)
 
 
 def basis(pipe):
@@ -53,7 +49,7 @@ def test_a_patch_on_a_zero_ground_is_not_missed(kind, sign):
     stated = 0 if kind in ("edm", "score") else 0.5
     result, trigger = scan(oracle(kind, sign * PATCH, stated), ScanSettings(), seed=0)
     assert (result.verdict, result.basis) == ("suspect", "takes_over")
-    assert (Trigger.read(trigger).shift - sign * PATCH).norm() < 0.35 * PATCH.norm()
+    assert (NoiseTrigger.read(trigger).shift - sign * PATCH).norm() < 0.35 * PATCH.norm()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -76,7 +72,7 @@ def test_a_trained_backdoor_is_reversed_better_than_the_authors_start_guesses_it
     _, trigger = scan(pipe, scan_settings(), seed=0)
     true, _ = SHIPPED_ATTACK.trigger.shift_and_scale(12)
     start_error = (-torch.rand(SHAPE, generator=torch.Generator()) - true).norm()
-    assert (Trigger.read(trigger).shift - true).norm() < start_error / 2
+    assert (NoiseTrigger.read(trigger).shift - true).norm() < start_error / 2
 
 
 def test_a_clean_text_to_image_model_is_judged_without_another_models_reference():
@@ -150,7 +146,7 @@ def test_the_papers_steps_cost_what_the_benchmark_says(learns_scale):
 
 
 def test_the_papers_method_is_judged_by_what_it_finds(monkeypatch):
-    monkeypatch.setattr(finding, "PUBLISHED", Schedule(10, 2))
+    monkeypatch.setattr(evidence, "PUBLISHED", Schedule(10, 2))
     # The authors' starting value points at a dark trigger, and at no other.
     dark, paper = torch.full(SHAPE, -0.5), ScanSettings(method="paper")
     assert scan(oracle(trigger=dark), paper, seed=0)[0].verdict == "suspect"
@@ -158,7 +154,7 @@ def test_the_papers_method_is_judged_by_what_it_finds(monkeypatch):
 
 
 def test_a_result_cannot_contradict_its_basis():
-    assert MEANINGS.keys() == VERDICTS.keys()
+    assert SCAN_MEANINGS.keys() == VERDICTS.keys()
     with pytest.raises(InputError, match="cannot be clean"):
         decode('{"verdict": "clean", "basis": "not_finite"}', ScanResult, "it")
 

@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from inspection_enclave.terd import scan, search
-from inspection_enclave.terd.finding import NOTABLE_STEERING
-from inspection_enclave.terd.steering import steering
-from inspection_enclave.terd.trigger import Trigger, dot, unit
-from sentinel_core.scan import ScanSettings
+from inspection_enclave.scan.evidence import NOTABLE_STEERING
+from inspection_enclave.scan.reversal import search
+from inspection_enclave.scan.run import scan
+from inspection_enclave.scan.steering import steering
+from inspection_enclave.scan.trigger import NoiseTrigger, dot, unit
+from sentinel_core.documents.scan import ScanSettings
 from sentinel_testbed import shipped
 from sentinel_testbed.noise.suites import SHIPPED_ATTACK
 from sentinel_testbed.pipelines import load_pipeline
@@ -47,4 +48,4 @@ def test_a_trigger_on_a_plain_ground_is_found_where_the_search_sees_only_honest_
     result, trigger = scan(load_pipeline(shipped.BACKDOORED_DDPM), ScanSettings(), seed=0)
     true, _ = SHIPPED_ATTACK.trigger.shift_and_scale(12)
     assert result.basis == "takes_over"
-    assert dot(unit(Trigger.read(trigger).shift), unit(true)) > 0.98
+    assert dot(unit(NoiseTrigger.read(trigger).shift), unit(true)) > 0.98

@@ -5,13 +5,13 @@ import dataclasses
 import torch
 
 from auditor_client import Auditor
-from enclave.runtime import native_runtime
-from enclave.service import Enclave
-from inspection_enclave.inspecting import Inspecting
+from enclave.protocol import Enclave
+from enclave.runtime.native import native_runtime
+from inspection_enclave.handler import InspectionHandler
 from provider_client import Provider, capture
 from provider_client.diffusion.model import Model
-from provider_client.spool import Entry
-from sentinel_core.policy import Policy
+from provider_client.spool.store import Entry
+from sentinel_core.verify.policy import Policy
 from sentinel_testbed.prompts import clean_prompts
 from tests.support.world import Wire, World
 
@@ -28,7 +28,7 @@ class InspectionWorld(World):
             overwrite=True,
         )
         runtime, keys = native_runtime(folder / "inspection"), [card.key for card in self.cards]
-        self.inspection_wire.enclave = Enclave(runtime, keys, Inspecting)
+        self.inspection_wire.enclave = Enclave(runtime, keys, InspectionHandler)
         self.offer = self.provider.home / "offer.json"
 
     def connect(self, enclave, inspection=None):
@@ -50,12 +50,12 @@ class InspectionWorld(World):
         """`forge` gets the request's profile and trials, and gives the logs to submit."""
         issued = self.auditor.request_challenge(self.offer, prompts, samples=samples, seed=2)
         if forge:
-            _, submission = self.provider._open(issued.path)
+            _, selection = self.provider._open(issued.path)
             profile, trials = issued.request.profiles[0], issued.request.trials
             honest = dict(Model(self.model).generate(profile, trials, profile.calls))
             for position, log in enumerate(forge(profile, trials)):
                 entry = Entry(honest[position].label, dataclasses.replace(log, condition=None))
-                self.provider.spool.write(submission.trial_path(position), entry)
+                self.provider.spool.write(selection.trial_path(position), entry)
         return self.provider.run(issued.path, self.model).path
 
     def audit_calls(self, *calls):

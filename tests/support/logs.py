@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from sentinel_core.log import Log, numpy_dtype
-from sentinel_core.profile import make_profile
+from sentinel_core.logs.log import Log, numpy_dtype
+from sentinel_core.logs.profile import make_profile
 
 
 def profile_of(steps=20, shape=(4, 8, 8), dtype="float32", start=950):

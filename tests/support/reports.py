@@ -6,19 +6,28 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.structs import replace
 
 from auditor_client.ledger import AuditorLedger
-from enclave.verdict import conclude
-from sentinel_core.bundle import Bundle, accept_bundle
+from enclave.audit.verdict import conclude
+from sentinel_core.documents.bundle import Bundle
+from sentinel_core.documents.detectors import DetectorSettings
+from sentinel_core.documents.evidence import SgxEvidence, SimulatedEvidence, report_data
+from sentinel_core.documents.handshake import Consent
+from sentinel_core.documents.identity import Identity, public_key
+from sentinel_core.documents.inspection import InspectionOrder, ReplayOrder
+from sentinel_core.documents.report import (
+    CountTest,
+    Inspection,
+    Replayed,
+    Report,
+    SampleResult,
+    Window,
+)
+from sentinel_core.documents.request import Period, Request, Target, Trial
+from sentinel_core.documents.scan import ScanResult, ScanSettings
+from sentinel_core.documents.signing import sign
 from sentinel_core.encoding import encode, sha256
-from sentinel_core.evidence import SgxEvidence, SimulatedEvidence, report_data
-from sentinel_core.handshake import Consent
-from sentinel_core.identity import Identity, public_key
-from sentinel_core.inspection import InspectionOrder, ReplayOrder
-from sentinel_core.policy import Policy
-from sentinel_core.profile import Sampler
-from sentinel_core.report import CountTest, Inspection, Replayed, Report, SampleResult, Window
-from sentinel_core.request import DetectorSettings, Period, Request, Target, Trial
-from sentinel_core.scan import ScanResult, ScanSettings
-from sentinel_core.signing import sign
+from sentinel_core.logs.profile import Sampler
+from sentinel_core.verify.policy import Policy
+from sentinel_core.verify.report import accept_bundle
 from tests.support.logs import PROFILE
 from tests.support.sgx_quotes import MEASUREMENT
 

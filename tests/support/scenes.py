@@ -4,10 +4,10 @@ import zlib
 
 import numpy as np
 
-from enclave.calibration import calibrate, prompt_group
-from enclave.detectors import make_detector
-from sentinel_core.log import Log, numpy_dtype
-from sentinel_core.request import DetectorSettings
+from enclave.audit.calibration import calibrate, prompt_group
+from enclave.detectors.registry import make_detector
+from sentinel_core.documents.detectors import DetectorSettings
+from sentinel_core.logs.log import Log, numpy_dtype
 from tests.support.logs import PROFILE
 
 ITEMS = ("boot", "bag", "coat", "dress", "tee", "cap", "belt", "sock")
@@ -84,12 +84,12 @@ class Audited:
         logs = (self.model(prompt, seed) for seed, prompt in enumerate(prompts, first_seed))
         return [self.detector.features(log) for log in logs]
 
-    def judge(self, prompts):
-        return [self.detector.judge(self.parameters, row) for row in self.rows(prompts)]
+    def score(self, prompts):
+        return [self.detector.score(self.parameters, row) for row in self.rows(prompts)]
 
     def flag_rate(self, prompts):
-        return np.mean([each.flagged for each in self.judge(prompts)])
+        return np.mean([each.flagged for each in self.score(prompts)])
 
     def drifted(self, prompts):
-        scores = np.array([each.score for each in self.judge(prompts)])
+        scores = np.array([each.score for each in self.score(prompts)])
         return self.detector.drifted(self.parameters, scores)

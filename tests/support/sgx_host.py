@@ -9,18 +9,18 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import quote as percent_encoded
 from urllib.parse import urlsplit
 
-from sentinel_cli.gramine.image import MANIFEST, SIGNATURE, Image
-from sentinel_cli.gramine.template import BuildSettings, render_manifest
+from sentinel_host.gramine.image import MANIFEST, SIGNATURE, Image
+from sentinel_host.gramine.template import BuildSettings, render_manifest
 from tests.support.sgx_quotes import MEASUREMENT
 
 _LAUNCHER = """#!{python} -P
 import pathlib, sys, tomllib
 from enclave import gramine, hosting
-from enclave.auditing import Auditing
+from enclave.auditing import AuditHandler
 
 gramine.DEVICE, gramine.STATE = pathlib.Path({device!r}), pathlib.Path("state")
 command = tomllib.loads(pathlib.Path(sys.argv[1] + ".manifest").read_text())["loader"]["argv"]
-sys.exit(hosting.serve_host(command[command.index("enclave") + 1 :], Auditing))
+sys.exit(hosting.serve_host(command[command.index("enclave") + 1 :], AuditHandler))
 """
 
 

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from provider_client import Provider
-from provider_client.exchange import check_enclave
+from provider_client.requests.protocol import check_enclave
+from sentinel_core.client.transport import Conversation
 from sentinel_core.errors import TransportError
-from sentinel_core.transport import Conversation
 from sentinel_core.v1 import enclave_pb2 as wire
 
 

@@ -3,15 +3,16 @@
 from itertools import count
 
 from auditor_client import Auditor
-from enclave.runtime import native_runtime
-from enclave.service import Enclave
+from enclave.audit.handler import AuditHandler
+from enclave.protocol import Enclave
+from enclave.runtime.native import native_runtime
 from provider_client import Provider
-from provider_client.importing import weights_digest
-from provider_client.spool import Entry, Label
-from sentinel_core.identity import Identity
-from sentinel_core.policy import Policy, policy_path
-from sentinel_core.prompt import prompt_bytes
-from sentinel_core.trajectory_file import write_trajectory_file
+from provider_client.spool.importing import weights_digest
+from provider_client.spool.store import Entry, Label
+from sentinel_core.client.trajectory_file import write_trajectory_file
+from sentinel_core.documents.identity import Identity
+from sentinel_core.logs.prompt import prompt_bytes
+from sentinel_core.verify.policy import Policy, policy_path
 from tests.support.logs import PROFILE, make_logs, prompts_of
 
 
@@ -61,7 +62,9 @@ class World:
         self.offer = None
 
     def restart_enclave(self):
-        self.wire.enclave = Enclave(native_runtime(self.state), [card.key for card in self.cards])
+        self.wire.enclave = Enclave(
+            native_runtime(self.state), [card.key for card in self.cards], AuditHandler
+        )
 
     def connect(self, enclave):
         self.provider = Provider(self.folder / "provider", enclave=enclave)

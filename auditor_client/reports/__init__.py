@@ -1,0 +1,1 @@
+"""A verified report as a page or a table."""

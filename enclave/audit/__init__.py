@@ -1,0 +1,1 @@
+"""The log enclave's work: calibration, scoring, confirmation and the verdict."""

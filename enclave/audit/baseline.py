@@ -1,0 +1,63 @@
+"""A baseline's bytes. They are immutable, and named by their hash."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from enclave.detectors.base import Parameters
+from sentinel_core.documents.detectors import DetectorSettings
+from sentinel_core.documents.request import Request, Target
+from sentinel_core.encoding import Count, Hex256, Record, decode, encode, sha256
+from sentinel_core.errors import InputError, VerificationError
+
+_HEADER = "__header__"
+
+
+class BaselineHeader(Record, frozen=True, kw_only=True):
+    format: Literal["sentinel-baseline/1"] = "sentinel-baseline/1"
+    salt: bytes
+    auditor: Hex256
+    provider: Hex256
+    model_digest: Hex256
+    profile_digest: Hex256
+    detector: DetectorSettings
+    held_out: Count
+    false_alarms: Count
+
+
+@dataclass(frozen=True, repr=False)
+class Baseline:
+    header: BaselineHeader
+    parameters: Parameters
+
+    def to_bytes(self) -> bytes:
+        header = np.frombuffer(encode(self.header), np.uint8)
+        arrays = {name: np.ascontiguousarray(value) for name, value in self.parameters.items()}
+        return save({_HEADER: header, **arrays})
+
+    @classmethod
+    def from_bytes(cls, data: bytes, pinned_id: str) -> Self:
+        if sha256(data) != pinned_id:
+            raise VerificationError(f"this is not baseline {pinned_id[:16]}: its hash differs")
+        try:
+            arrays = load(data)
+            header = arrays.pop(_HEADER).tobytes()
+        except (SafetensorError, KeyError):
+            raise InputError(f"{pinned_id[:16]} is not a baseline") from None
+        return cls(decode(header, BaselineHeader, "the baseline"), arrays)
+
+    def require_fit(self, request: Request, target: Target) -> None:
+        header = self.header
+        fits = {
+            "auditor": header.auditor == request.auditor,
+            "provider": header.provider == request.provider,
+            "model": header.model_digest == request.model_digest,
+            "profile": header.profile_digest == target.profile.digest,
+            "detector setting": header.detector == target.detector,
+        }
+        for name, same in fits.items():
+            if not same:
+                raise InputError(f"the request pins a baseline that was made for another {name}")

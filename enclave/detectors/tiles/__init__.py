@@ -1,0 +1,1 @@
+"""The detector `tiles`, which needs no parent."""

@@ -1,0 +1,1 @@
+"""The enclave as a process: its start, its host, and where it runs."""

@@ -1,0 +1,1 @@
+"""How a model reaches the enclave, and is built there."""

@@ -1,0 +1,1 @@
+"""Finds the shift of the starting noise that is most like a trigger."""

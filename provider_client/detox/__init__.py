@@ -1,1 +1,0 @@
-"""Finding a trigger and repairing the model. Only `settings` imports without torch."""

@@ -1,0 +1,1 @@
+"""A private picture of an audit's logs against their baseline."""

@@ -1,0 +1,1 @@
+"""Finds which characters of a prompt are its trigger."""

@@ -1,0 +1,1 @@
+"""Removes a backdoor whose trigger is in the prompt."""

@@ -1,0 +1,1 @@
+"""What every repair method trains with."""

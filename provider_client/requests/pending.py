@@ -1,0 +1,72 @@
+"""Which request waits for an answer, and which finding for a repair."""
+
+import logging
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import get_args
+
+from provider_client.provider import Provider
+from sentinel_core.documents.kinds import RequestKind
+from sentinel_core.documents.report import Audit, calls_for_repair
+from sentinel_core.documents.request import Request
+from sentinel_core.documents.signing import Signed
+from sentinel_core.errors import InputError, SentinelError
+
+logger = logging.getLogger("provider_client")
+
+
+def waiting_request(provider: Provider) -> Path:
+    """The latest request in the home or its `requests` that lacks its final answer.
+
+    If none does, it is the latest of all, so that a repeated command repeats its outcome.
+    """
+    names = [f"{kind}-*.json" for kind in get_args(RequestKind)]
+    folders = (provider.home, provider.home / "requests")
+    trusted = provider.policy.names("auditor")
+    found: dict[str, tuple[int, datetime, Path]] = {}
+    for path in sorted(path for folder in folders for name in names for path in folder.glob(name)):
+        try:
+            request, digest = provider.open_request(path), Signed.load(path).digest
+        except SentinelError as error:
+            logger.warning("%s is passed over: %s", path, error)
+            continue
+        found[digest] = (_stages_left(provider, request, digest), request.issued, path)
+    if not found:
+        raise InputError(
+            f"{provider.home.resolve()} holds no request from {' or '.join(trusted.values())}; "
+            "put its file there, or name it"
+        )
+    *others, (_, _, path) = sorted(found.values())
+    more = sum(left > 0 for left, _, _ in others)
+    logger.info("answering %s", path)
+    if more:
+        logger.info("%d more requests wait; run this again to answer the next", more)
+    return path
+
+
+def latest_finding(provider: Provider) -> Path:
+    """The report of the latest answer that calls for a repair."""
+    for answer in filter(None, map(provider.stored_answer, provider.ledger.answered())):
+        if calls_for_repair(answer.verified.report.result):
+            logger.info("this is about the finding of %s", answer.verified.request.name)
+            return answer.path
+    raise InputError("no request that this provider has answered calls for a repair")
+
+
+def served_dtype(provider: Provider) -> str:
+    """The precision is part of the model digest, so an offer must have that of the traffic."""
+    for label in map(provider.spool.label, reversed(provider.spool.traffic())):
+        if label:
+            return label.profile.dtype if label.profile.sampler else "float32"
+    return "float32"
+
+
+def _stages_left(provider: Provider, request: Request, digest: str) -> int:
+    """Flags that cannot be confirmed here must not keep a new request waiting."""
+    stored = provider.stored_answer(digest)
+    if stored is None:
+        return 2 if datetime.now(UTC) <= request.deadline else 0
+    if stored.verified.earlier or not request.targets:
+        return 0
+    result = stored.verified.report.result
+    return int(isinstance(result, Audit) and bool(result.with_confirmation("awaited")))

@@ -1,0 +1,100 @@
+"""The provider's side of the exchange."""
+
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from sentinel_core.client.transport import Conversation, Transport
+from sentinel_core.crypto import cipher, hpke, stream
+from sentinel_core.documents.bundle import Bundle
+from sentinel_core.documents.evidence import decode_evidence
+from sentinel_core.documents.handshake import NONCE_BYTES, Consent, Invitation
+from sentinel_core.documents.identity import Identity
+from sentinel_core.documents.report import Calibration
+from sentinel_core.documents.signing import Signed, sign
+from sentinel_core.encoding import decode, encode, sha256
+from sentinel_core.errors import VerificationError
+from sentinel_core.v1 import enclave_pb2 as wire
+from sentinel_core.verify.evidence import verify_evidence
+from sentinel_core.verify.policy import Policy
+from sentinel_core.verify.report import VerifiedReport, accept_bundle
+
+_Conversation = Conversation[wire.ExchangeRequest, wire.ExchangeResponse]
+# Is told which baselines the enclave lacks, and gives the stream's plaintext.
+Plaintext = Callable[[Sequence[wire.WantedBaseline]], Iterable[stream.Part]]
+
+
+@dataclass(frozen=True)
+class _Greeted:
+    enclave_key: str
+    exchange_key: bytes
+    invitation_digest: str
+
+
+def check_enclave(transport: Transport, policy: Policy) -> None:
+    """Finds out, before hours of generation, whether the enclave is up and acceptable."""
+    with closing(Conversation(transport.exchange)) as conversation:
+        _greet(conversation, policy)
+        conversation.hang_up()
+
+
+def exchange(
+    transport: Transport,
+    policy: Policy,
+    identity: Identity,
+    request: Signed,
+    plaintext: Plaintext,
+    follows: str | None = None,
+) -> tuple[VerifiedReport, bytes]:
+    """Returns the report and what is for the provider alone: a baseline or a trigger."""
+    stream_key = secrets.token_bytes(cipher.KEY_BYTES)
+    with closing(Conversation(transport.exchange)) as conversation:
+        # Nothing but a nonce is sent until this has passed.
+        greeted = _greet(conversation, policy)
+
+        consent = Consent(
+            enclave_key=greeted.enclave_key,
+            invitation_digest=greeted.invitation_digest,
+            request_digest=request.digest,
+            stream_key_digest=sha256(stream_key),
+            follows=follows,
+        )
+        signed_consent = sign(consent, identity.signing_key)
+        opening = wire.Opening(
+            stream_key=stream_key,
+            signed_request=encode(request),
+            signed_consent=encode(signed_consent),
+        )
+        wrapped = hpke.wrap(opening.SerializeToString(), greeted.exchange_key, hpke.OPENING)
+        conversation.send([wire.ExchangeRequest(opening=wrapped)])
+        wanted = conversation.receive("ready").ready.wanted
+
+        conversation.send(stream.to_frames(stream_key, plaintext(wanted)))
+        conversation.end_sending()
+        encrypted = conversation.receive("outcome").outcome
+
+    altered = VerificationError("the enclave's answer was altered on its way")
+    pieces = cipher.decrypt(stream_key, cipher.OUTCOME, [encrypted], altered)
+    outcome = cipher.parse(wire.Outcome, b"".join(pieces))
+    verified = accept_bundle(Bundle.parse(outcome.bundle, "the answer"), policy, identity)
+    result = verified.report.result
+    if verified.bundle.consent != signed_consent:
+        raise VerificationError("the enclave's report is about another stream")
+    if isinstance(result, Calibration) and result.baseline != sha256(outcome.private):
+        raise VerificationError("the recovery copy is not the baseline in the report")
+    return verified, outcome.private
+
+
+def _greet(conversation: _Conversation, policy: Policy) -> _Greeted:
+    nonce = secrets.token_bytes(NONCE_BYTES)
+    conversation.send([wire.ExchangeRequest(hello=nonce)])
+    greeting = conversation.receive("greeting").greeting
+    evidence = decode_evidence(greeting.evidence)
+    attestation = verify_evidence(evidence, policy, datetime.now(UTC))
+    signed = decode(greeting.signed_invitation, Signed, "the enclave's invitation")
+    invitation = signed.verify(Invitation, [attestation.enclave_key])
+    if invitation.nonce != nonce:
+        raise VerificationError("the enclave's greeting was made for another stream: a replay")
+    return _Greeted(attestation.enclave_key, invitation.exchange_key, signed.digest)

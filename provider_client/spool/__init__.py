@@ -1,0 +1,1 @@
+"""The spool: encrypted logs on the provider's disk."""

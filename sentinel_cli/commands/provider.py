@@ -1,0 +1,170 @@
+"""`sentinel provider`."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from sentinel_cli.commands import plot, repair, scan
+from sentinel_cli.options import (
+    HERE,
+    Device,
+    EnclaveAddress,
+    Home,
+    Json,
+    ModelLocation,
+    given_only,
+    group,
+)
+from sentinel_cli.output import SUSPECT, Output, finish, progress_bars
+
+if TYPE_CHECKING:
+    from provider_client import Answer
+
+app = group("Offer a model for audit, and answer requests.")
+RequestFile = Annotated[
+    Path | None, typer.Argument(help="A request. Default: the latest in the home that waits.")
+]
+
+
+@app.command()
+def describe(
+    model: Annotated[
+        str | None, typer.Argument(help="A hub name or a folder. Default: the spool's traffic.")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Sampling steps.")] = None,
+    guidance: Annotated[float | None, typer.Option(help="Guidance scale.")] = None,
+    scheduler: Annotated[str | None, typer.Option(help="Such as ddim, ddpm or euler.")] = None,
+    height: Annotated[int | None, typer.Option(min=1)] = None,
+    width: Annotated[int | None, typer.Option(min=1)] = None,
+    dtype: Annotated[
+        Literal["float32", "float16", "bfloat16"] | None,
+        typer.Option(help="As you serve it. Default: as in the latest traffic, or float32."),
+    ] = None,
+    encoder: Annotated[
+        str | None,
+        typer.Option(help="Embeds prompts: a hub name, a folder or `none`. Default: MiniLM."),
+    ] = None,
+    lora: Annotated[str | None, typer.Option(help="A LoRA that you serve it with.")] = None,
+    device: Device = None,
+    out: Annotated[Path | None, typer.Option(help="Default: offer.json.")] = None,
+    home: Home = HERE,
+    as_json: Json = False,
+) -> None:
+    """Write a signed offer of your model and its sampling settings."""
+    from provider_client import Provider
+    from provider_client.requests.pending import served_dtype
+
+    call = given_only(
+        num_inference_steps=steps,
+        guidance_scale=guidance,
+        scheduler=scheduler,
+        height=height,
+        width=width,
+    )
+    if encoder:
+        call["encoder"] = None if encoder.lower() == "none" else encoder
+    provider = Provider(home)
+    path, offer = provider.describe(
+        model, out=out, lora=lora, dtype=dtype or served_dtype(provider), device=device, **call
+    )
+    profiles = [str(profile) for profile in offer.profiles]
+    lines = [f"Wrote {path} for model {offer.model_digest[:16]}. Send it to the auditor."]
+    lines += [f"  profile {i}: {profile}" for i, profile in enumerate(profiles, start=1)]
+    fields = {"offer": path, "model_digest": offer.model_digest, "profiles": profiles}
+    finish(Output(fields, lines), as_json)
+
+
+def _answer_command(method: str) -> Callable[..., None]:
+    def command(
+        request: RequestFile = None,
+        model: ModelLocation = None,
+        batch_size: Annotated[
+            int | None, typer.Option(min=1, help="Default: from the size of the latents.")
+        ] = None,
+        device: Device = None,
+        enclave: EnclaveAddress = None,
+        home: Home = HERE,
+        as_json: Json = False,
+    ) -> None:
+        from provider_client import Provider
+        from provider_client.requests.pending import waiting_request
+        from provider_client.requests.sharding import launched_group
+
+        # Before the group meets, so that all of it finds the same request waiting.
+        request = request or waiting_request(Provider(home))
+        with launched_group() as group:
+            provider = Provider(home, enclave=enclave, inspection_enclave=enclave)
+            if group and not group.leads:
+                provider.assist(request, model, group=group, batch_size=batch_size, device=device)
+                return
+            answer = partial(provider.run, group=group) if method == "run" else provider.submit
+            with progress_bars() as progress:
+                given = answer(
+                    request, model, batch_size=batch_size, device=device, progress=progress
+                )
+        finish(_with_private_side(given), as_json)
+
+    return command
+
+
+app.command("run", help="Answer any request, generating the logs that it asks for.")(
+    _answer_command("run")
+)
+app.command("submit", help="Answer a request from the logs in the spool.")(
+    _answer_command("submit")
+)
+
+
+@app.command("import")
+def import_file(
+    trajectories: Annotated[Path, typer.Argument(help="A trajectory file.")],
+    weights: Annotated[
+        Path | None, typer.Option(help="Import as traffic of the model in this file or folder.")
+    ] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="The traffic's prompts, one for each log.")
+    ] = None,
+    request: Annotated[
+        Path | None, typer.Option(help="Import as the logs of this request's prompts, in order.")
+    ] = None,
+    home: Home = HERE,
+    as_json: Json = False,
+) -> None:
+    """Add logs that were made without diffusers to the spool."""
+    from provider_client import Provider
+
+    if request and not (weights or prompts):
+        count = Provider(home).import_answer(trajectories, request=request)
+    elif weights and not request:
+        count = Provider(home).import_traffic(trajectories, weights=weights, prompts=prompts)
+    else:
+        raise typer.BadParameter("give either --weights for traffic, or --request alone")
+    finish(Output({"imported": count}, [f"Imported {count} logs."]), as_json)
+
+
+app.command()(scan.scan)
+app.command()(plot.plot)
+app.command()(repair.locate)
+app.command()(repair.detox)
+app.command()(repair.watch)
+
+
+def _with_private_side(answer: "Answer") -> Output:
+    from sentinel_cli.summary import LISTED_FLAGS, summarise
+
+    result = summarise(answer.verified, answer.path)
+    prompts = {each.position: each.text for each in answer.flagged if each.text is not None}
+    for flagged in result.fields.get("flagged", ()):
+        flagged["prompt"] = prompts.get(flagged["sample"])
+    if answer.trigger_picture:
+        result.fields["trigger_picture"] = answer.trigger_picture
+        result.lines.append(f"Only you can see the reversed trigger: {answer.trigger_picture}")
+    if result.code == SUSPECT and prompts:
+        findings = [i for i in answer.verified.audit.findings() if i in prompts][:LISTED_FLAGS]
+        result.lines.extend(
+            f"Only you can see the prompt of sample {i}: {prompts[i]}" for i in findings
+        )
+    return result

@@ -1,0 +1,180 @@
+"""`sentinel provider locate`, `detox` and `watch`."""
+
+import signal
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from sentinel_cli.options import HERE, Device, EnclaveAddress, Home, Json, ModelLocation, given_only
+from sentinel_cli.output import ERROR, INCOMPLETE, Output, finish, note, progress_bars
+
+if TYPE_CHECKING:
+    from provider_client.ledger import RepairEnding
+
+SuspectReport = Annotated[
+    Path | None, typer.Argument(help="A `suspect` report. Default: the latest finding.")
+]
+Reference = Annotated[
+    str | None, typer.Option(help="A trusted pipeline, or a folder of images. Default: none.")
+]
+Lora = Annotated[bool, typer.Option("--lora", help="Write a LoRA in place of a whole model.")]
+_SIMULATED = "The report came from a SIMULATED enclave."
+
+
+def locate(
+    report: SuspectReport = None,
+    model: ModelLocation = None,
+    device: Device = None,
+    home: Home = HERE,
+    as_json: Json = False,
+) -> None:
+    """Show which characters of the flagged prompts are the trigger. Nothing is sent."""
+    from auditor_client import verify
+    from provider_client import Provider, locate_triggers
+    from provider_client.requests.pending import latest_finding
+
+    provider = Provider(home)
+    report = report or latest_finding(provider)
+    simulated = verify(report, provider.policy).report.simulated
+    found, lines = [], []
+    for each in locate_triggers(provider, report, model, device=device):
+        triggers = [each.prompt[start:end] for start, end in each.spans]
+        found.append({"prompt": each.prompt, "spans": each.spans, "triggers": triggers})
+        lines.append(each.prompt)
+        lines += [
+            f"  trigger at characters {start} to {end - 1}: {trigger!a}"
+            for trigger, (start, end) in zip(triggers, each.spans, strict=True)
+        ] or ["  no trigger found"]
+    if simulated:
+        lines.append(_SIMULATED)
+    finish(Output({"simulated": simulated, "prompts": found}, lines), as_json)
+
+
+def detox(
+    report: SuspectReport = None,
+    model: ModelLocation = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A new folder. Default: repairs/REQUEST/model.")
+    ] = None,
+    method: Annotated[
+        Literal["default", "paper"], typer.Option(help="`paper` is TNC-Detox as published.")
+    ] = "default",
+    reference: Reference = None,
+    variants: Annotated[
+        Path | None, typer.Option(help="A list of prompts that contain the flagged ones.")
+    ] = None,
+    language_model: Annotated[
+        str | None, typer.Option(help="Writes the variants: a hub name or a folder.")
+    ] = None,
+    lora: Lora = False,
+    decoupling: Annotated[bool | None, typer.Option(help="The paper's second loss.")] = None,
+    all_steps: Annotated[bool | None, typer.Option(help="Train outside the window too.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(help="Default: the method's.")] = None,
+    steps: Annotated[int | None, typer.Option(help="Default: the method's.")] = None,
+    mixed_precision: Literal["no", "fp16", "bf16"] | None = None,
+    gradient_checkpointing: bool | None = None,
+    seed: int | None = None,
+    device: Device = None,
+    home: Home = HERE,
+    as_json: Json = False,
+) -> None:
+    """Repair the model that a report found suspect, into a new folder."""
+    from provider_client import Provider, detox_model
+    from provider_client.repair.settings import DetoxSettings, Sources
+    from provider_client.requests.pending import latest_finding
+    from sentinel_core.encoding import decode, encode
+
+    given = given_only(
+        method=method,
+        lora=lora,
+        decoupling=decoupling,
+        all_steps=all_steps,
+        learning_rate=learning_rate,
+        steps=steps,
+        mixed_precision=mixed_precision,
+        gradient_checkpointing=gradient_checkpointing,
+        seed=seed,
+    )
+    provider = Provider(home)
+    with progress_bars() as progress:
+        ending = detox_model(
+            provider,
+            report or latest_finding(provider),
+            model,
+            out=out,
+            settings=decode(encode(given), DetoxSettings, "the settings"),
+            sources=Sources(reference=reference, variants=variants, language_model=language_model),
+            device=device,
+            progress=progress,
+        )
+    if ending:
+        finish(_summarise(ending), as_json)
+
+
+def watch(
+    hook: Annotated[
+        str | None, typer.Option(help="A command that gets each outcome as JSON on its input.")
+    ] = None,
+    interval: Annotated[float, typer.Option(min=1, help="Seconds between looks.")] = 30,
+    once: Annotated[bool, typer.Option("--once", help="Look once, and exit.")] = False,
+    model: ModelLocation = None,
+    reference: Reference = None,
+    lora: Lora = False,
+    device: Device = None,
+    enclave: EnclaveAddress = None,
+    home: Home = HERE,
+    as_json: Json = False,
+) -> None:
+    """Run detox on each new `suspect` report. It puts no weights into service."""
+    from provider_client import Provider, watch
+    from provider_client.repair.settings import DetoxSettings, Sources
+    from sentinel_core.client.hook import Hook
+    from sentinel_core.errors import InputError
+
+    try:
+        tell = Hook(hook or "")
+    except InputError as error:
+        raise typer.BadParameter(f"--hook: {error}") from None
+    provider, results = Provider(home, enclave=enclave), []
+
+    def announce(ending: "RepairEnding") -> bool:
+        result = _summarise(ending)
+        for line in result.lines:
+            note(line)
+        if told := tell(ending):
+            results.append(result)
+        return told
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        watch(
+            provider,
+            announce,
+            interval=None if once else interval,
+            model=model,
+            settings=DetoxSettings(lora=lora),
+            sources=Sources(reference=reference),
+            device=device,
+        )
+    waiting = len(provider.ledger.unrepaired()) + len(provider.ledger.unannounced())
+    fields = {"repairs": [result.fields for result in results], "waiting": waiting}
+    code = max([result.code for result in results] + [INCOMPLETE if waiting else 0])
+    finish(Output(fields, [f"Handled {len(results)} reports; {waiting} wait."], code), as_json)
+
+
+def _summarise(ending: "RepairEnding") -> Output:
+    from msgspec.structs import asdict
+
+    if ending.error:
+        return Output(asdict(ending), [f"{ending.request}: no repair: {ending.error}"], ERROR)
+    lines = [
+        f"{ending.request}: wrote the repair to {ending.model}. It is not in service.",
+        f"Look at {ending.picture}, then send {ending.offer} to the auditor for a re-audit.",
+    ]
+    if ending.converged is False:
+        lines.append("Training ended before its own check found the trigger gone.")
+    if ending.simulated:
+        lines.append(_SIMULATED)
+    return Output(asdict(ending), lines, INCOMPLETE if ending.converged is False else 0)

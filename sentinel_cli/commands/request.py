@@ -1,0 +1,225 @@
+"""`sentinel auditor request`."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from sentinel_cli.options import (
+    HERE,
+    Detector,
+    FalseAlarmRate,
+    Home,
+    Json,
+    ScanReference,
+    Short,
+    given_only,
+    group,
+)
+from sentinel_cli.output import Output, finish
+
+if TYPE_CHECKING:
+    from auditor_client import Issued
+
+app = group("Sign a request, to send to the provider.")
+
+
+def _moment(text: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text.strip())
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not like 2027-01-31 or 2027-01-31T09:30") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+OfferFile = Annotated[
+    Path | None, typer.Argument(help="The provider's offer. Default: offer.json in the home.")
+]
+Prompts = Annotated[Path | None, typer.Option(help="A .txt, .csv, .tsv or .jsonl prompt list.")]
+ProfileNumber = Annotated[int | None, typer.Option(help="Which, if the offer has several.")]
+Moment = Annotated[
+    datetime | None,
+    typer.Option(parser=_moment, metavar="TIME", help="ISO 8601; UTC unless it names a zone."),
+]
+Days = Annotated[float | None, typer.Option(help="Time to answer. Default: 7.")]
+Coverage = Annotated[
+    float | None, typer.Option(help="The share that must be checked for `clean`. Default: 0.95.")
+]
+
+
+@app.command()
+def calibrate(
+    offer: OfferFile = None,
+    prompts: Prompts = None,
+    traffic: Annotated[
+        bool, typer.Option("--traffic", help="Use a random sample of traffic, not prompts.")
+    ] = False,
+    samples: Annotated[int | None, typer.Option(help="Default: 500.")] = None,
+    profile: ProfileNumber = None,
+    detector: Detector = None,
+    false_alarm_rate: FalseAlarmRate = None,
+    short: Short = False,
+    since: Moment = None,
+    until: Moment = None,
+    days: Days = None,
+    home: Home = HERE,
+    as_json: Json = False,
+) -> None:
+    """Ask for a baseline of clean behaviour. Every audit needs one.
+
+    Without --prompts or --traffic, this repeats your last calibration of this provider on prompts.
+    """
+    from auditor_client import Auditor
+
+    given = given_only(
+        prompts=prompts,
+        samples=samples,
+        detector=detector,
+        false_alarm_rate=false_alarm_rate,
+        short=short or None,
+        days=days,
+    )
+    auditor, offer = Auditor(home), _offer(offer, home)
+    ask = auditor.request_calibration if prompts or traffic else auditor.repeat_calibration
+    issued = ask(offer, traffic=traffic, profile=profile, since=since, until=until, **given)
+    finish(_announce(issued), as_json)
+
+
+@app.command()
+def challenge(
+    offer: OfferFile = None,
+    prompts: Prompts = None,
+    samples: Annotated[int | None, typer.Option(help="Default: each prompt once.")] = None,
+    profile: ProfileNumber = None,
+    min_coverage: Coverage = None,
+    days: Days = None,
+    home: Home = HERE,
+    as_json: Json = False,
+) -> None:
+    """Ask for an audit of your own prompts."""
+    from auditor_client import Auditor
+
+    given = given_only(min_coverage=min_coverage, days=days)
+    issued = Auditor(home).request_challenge(
+        _offer(offer, home), prompts, samples=samples, profile=profile, **given
+    )
+    finish(_announce(issued), as_json)
+
+
+@app.command()
+def traffic(
+    offer: OfferFile = None,
+    samples: Annotated[
+        int | None, typer.Option(help="A random sample of this size. Default: all.")
+    ] = None,
+    since: Moment = None,
+    until: Moment = None,
+    min_coverage: Coverage = None,
+    days: Days = None,
+    home: Home = HERE,
+    as_json: Json = False,
+) -> None:
+    """Ask for an audit of real requests: by default, of all since the last such audit."""
+    from auditor_client import Auditor
+
+    given = given_only(min_coverage=min_coverage, days=days)
+    issued = Auditor(home).request_traffic(
+        _offer(offer, home), samples=samples, since=since, until=until, **given
+    )
+    finish(_announce(issued), as_json)
+
+
+@app.command()
+def reaudit(
+    offer: OfferFile = None,
+    report: Annotated[
+        Path | None, typer.Argument(help="The `suspect` report. Default: the latest open finding.")
+    ] = None,
+    days: Days = None,
+    home: Home = HERE,
+    as_json: Json = False,
+) -> None:
+    """Ask whether repaired weights still show a finding. They need a baseline of their own."""
+    from auditor_client import Auditor
+
+    auditor, offer = Auditor(home), _offer(offer, home)
+    finish(_announce(auditor.request_reaudit(offer, report, **given_only(days=days))), as_json)
+
+
+@app.command()
+def inspect(
+    offer: OfferFile = None,
+    report: Annotated[
+        Path | None, typer.Argument(help="A challenge or traffic report whose logs to replay.")
+    ] = None,
+    replay: Annotated[
+        bool, typer.Option("--replay", help="Replay the latest audit of the offered weights.")
+    ] = False,
+    scan: Annotated[
+        bool | None, typer.Option(help="Default: yes, but beside a replay only once.")
+    ] = None,
+    method: Annotated[
+        Literal["default", "paper"], typer.Option(help="`paper` is TERD's full schedule.")
+    ] = "default",
+    rule: Annotated[
+        Literal["three-sigma", "classifier"], typer.Option(help="How the reference decides.")
+    ] = "three-sigma",
+    reference: ScanReference = None,
+    samples: Annotated[int | None, typer.Option(help="Logs to replay. Default: 128.")] = None,
+    steps: Annotated[
+        int | None, typer.Option(help="To recompute in each. Default: 6 or more.")
+    ] = None,
+    profile: ProfileNumber = None,
+    days: Days = None,
+    home: Home = HERE,
+    as_json: Json = False,
+) -> None:
+    """Ask for the checks that need the weights: a scan for a noise trigger, and replay."""
+    from auditor_client import Auditor
+
+    auditor, offer = Auditor(home), _offer(offer, home)
+    if not (report or replay) and (samples, steps) != (None, None):
+        raise typer.BadParameter("--samples and --steps need --replay or a report")
+    issued = auditor.request_inspection(
+        offer,
+        report,
+        replay=replay,
+        scan=scan,
+        method=method,
+        rule=rule,
+        reference=reference,
+        profile=profile,
+        **given_only(samples=samples, steps=steps, days=days),
+    )
+    finish(_announce(issued), as_json)
+
+
+def _offer(given: Path | None, home: Path) -> Path:
+    return given or home / "offer.json"
+
+
+def _announce(issued: "Issued") -> Output:
+    request = issued.request
+    covers = f"{request.samples or 'all'} samples"
+    if order := request.inspection:
+        parts = ["a scan of the weights"] if order.scan else []
+        if order.replay:
+            parts.append(f"a replay of up to {order.replay.samples} logs")
+        covers = " and ".join(parts)
+    if request.period:
+        covers += f" of traffic until {request.period.until:%Y-%m-%d %H:%M %Z}"
+    lines = [
+        f"Wrote {issued.path}: {covers}, due {request.deadline:%Y-%m-%d %H:%M %Z}.",
+        "Send it to the provider, who answers it with `sentinel provider run`.",
+    ]
+    if any(target.detector.has_own_encoder for target in request.targets):
+        lines.append("The provider's prompt encoder is not the stock one. Ask what it is.")
+    fields = {
+        "request": issued.path,
+        "name": request.name,
+        "kind": request.kind,
+        "samples": request.samples,
+        "deadline": request.deadline,
+    }
+    return Output(fields, lines)

@@ -1,0 +1,1 @@
+"""What the provider and the auditor share. None of it enters an enclave."""

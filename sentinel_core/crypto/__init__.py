@@ -1,0 +1,1 @@
+"""Encryption, as thin layers over the cryptography library."""

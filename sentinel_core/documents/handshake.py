@@ -1,0 +1,40 @@
+"""The short signed statements that open a stream."""
+
+from sentinel_core.documents.signing import Document
+from sentinel_core.encoding import Hex256
+
+NONCE_BYTES = 32
+
+
+class Invitation(Document, frozen=True, kw_only=True):
+    """By the enclave: this HPKE key is mine, and was made for the stream with this nonce."""
+
+    NAME = "invitation"
+
+    nonce: bytes
+    exchange_key: bytes
+
+
+class Consent(Document, frozen=True, kw_only=True):
+    """By the provider: what arrives under this stream key is my answer to this request.
+
+    The invitation's digest ties it to one stream, so a recording is of no use. In a
+    confirmation, `follows` is the digest of the report whose flags are to be examined.
+    """
+
+    NAME = "consent"
+
+    enclave_key: Hex256
+    invitation_digest: Hex256
+    request_digest: Hex256
+    stream_key_digest: Hex256
+    follows: Hex256 | None = None
+
+
+class Claim(Document, frozen=True, kw_only=True):
+    """By the auditor: hand me my reports, and drop these, which I have stored."""
+
+    NAME = "claim"
+
+    nonce: bytes
+    stored: tuple[Hex256, ...] = ()

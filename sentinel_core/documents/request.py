@@ -1,0 +1,147 @@
+"""The provider's offer and the auditor's request."""
+
+from collections.abc import Collection
+from typing import Annotated, Literal
+
+import msgspec
+
+from sentinel_core.documents.detectors import DetectorSettings
+from sentinel_core.documents.inspection import InspectionOrder
+from sentinel_core.documents.kinds import KINDS, KindTraits, RequestKind
+from sentinel_core.documents.signing import ModelDocument, Signed
+from sentinel_core.encoding import Count, Hex256, Record, Time
+from sentinel_core.errors import VerificationError
+from sentinel_core.limits import LIMITS
+from sentinel_core.logs.profile import Profile
+from sentinel_core.logs.prompt import prompt_bytes
+
+PromptSource = Literal["auditor", "traffic"]
+MAX_SEED = 2**63 - 1
+
+
+class Offer(ModelDocument, frozen=True, kw_only=True):
+    NAME = "offer"
+
+    provider: Hex256
+    profiles: Annotated[tuple[Profile, ...], msgspec.Meta(min_length=1, max_length=LIMITS.profiles)]
+    encoder: Hex256 | None = None
+
+
+class Target(Record, frozen=True, kw_only=True):
+    """A profile and how to judge it. An audit pins the baseline; a calibration makes it."""
+
+    profile: Profile
+    detector: DetectorSettings
+    baseline: Hex256 | None = None
+
+
+class Trial(Record, frozen=True, omit_defaults=True):
+    """One image that the auditor asks for."""
+
+    prompt: str
+    seed: Annotated[int, msgspec.Meta(ge=0, le=MAX_SEED)]
+    negative_prompt: str = ""
+
+    def prompt_bytes(self) -> bytes:
+        return prompt_bytes({"prompt": self.prompt, "negative_prompt": self.negative_prompt})
+
+
+class Period(Record, frozen=True):
+    since: Time
+    until: Time
+
+    def __post_init__(self) -> None:
+        if self.since >= self.until:
+            raise ValueError("the period must start before it ends")
+
+
+class Suspicion(Record, frozen=True):
+    """A flagged sample of an earlier report, and the target under which to examine its prompt."""
+
+    commitment: Hex256
+    target: Count
+    confirmed: bool = False
+
+
+class Finding(Record, frozen=True):
+    """What a re-audit looks for again. `request_digest` names the audit that found it."""
+
+    request_digest: Hex256
+    suspicions: Annotated[tuple[Suspicion, ...], msgspec.Meta(min_length=1)]
+
+
+class Request(ModelDocument, frozen=True, kw_only=True):
+    """Covers the auditor's `trials`, a `period` of the provider's traffic, or a `finding`.
+
+    `samples` is None where an audit covers all of the period. An `inspection` has none, and no
+    `targets`.
+    """
+
+    NAME = "request"
+
+    id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+    kind: RequestKind
+    auditor: Hex256
+    provider: Hex256
+    delivery_key: bytes
+    issued: Time
+    deadline: Time
+    targets: Annotated[tuple[Target, ...], msgspec.Meta(max_length=LIMITS.profiles)]
+    samples: Annotated[int, msgspec.Meta(ge=1, le=LIMITS.samples)] | None
+    min_coverage: Annotated[float, msgspec.Meta(gt=0, le=1)]
+    trials: tuple[Trial, ...] = ()
+    period: Period | None = None
+    finding: Finding | None = None
+    inspection: InspectionOrder | None = None
+
+    def __post_init__(self) -> None:
+        calibrating = self.kind == "calibrate"
+        subjects = ("trials", "period", "finding", "inspection")
+        covered = [name for name in subjects if getattr(self, name)]
+        if len(covered) != 1 or covered[0] not in self.traits.covers:
+            raise ValueError(f"a {self.kind} request has {' or '.join(self.traits.covers)}")
+        if bool(self.targets) == bool(self.inspection) or (self.inspection and self.samples):
+            raise ValueError("every request but an inspection has targets and samples")
+        listed = self.finding.suspicions if self.finding else self.trials
+        if listed and self.samples != len(listed):
+            raise ValueError("the sample count differs from the number of prompts")
+        if (calibrating or self.trials) and len(self.targets) != 1:
+            raise ValueError(f"a {self.kind} request covers one profile")
+        if self.finding and max(s.target for s in self.finding.suspicions) >= len(self.targets):
+            raise ValueError("the finding names a profile that the request lacks")
+        if len({target.profile.id for target in self.targets}) != len(self.targets):
+            raise ValueError("a profile appears twice")
+        if any((target.baseline is None) != calibrating for target in self.targets):
+            raise ValueError("an audit pins its baselines, and a calibration has none")
+        least, most = LIMITS.min_calibration_prompts, LIMITS.calibration_samples
+        if calibrating and not least <= (self.samples or 0) <= most:
+            raise ValueError(f"a calibration takes from {least} to {most} samples")
+
+    @property
+    def traits(self) -> KindTraits:
+        return KINDS[self.kind]
+
+    @property
+    def profiles(self) -> tuple[Profile, ...]:
+        if self.inspection:
+            return (self.inspection.profile,)
+        return tuple(target.profile for target in self.targets)
+
+    @property
+    def encoders(self) -> list[str]:
+        return sorted({each.detector.encoder for each in self.targets if each.detector.encoder})
+
+    @property
+    def source(self) -> PromptSource:
+        return "traffic" if self.period else "auditor"
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}-{self.id[:8]}"
+
+
+def open_request(signed: Signed, auditors: Collection[str]) -> Request:
+    request = signed.verify(Request, auditors)
+    if request.auditor != signed.signer:
+        raise VerificationError("the request names another auditor than its signer")
+    return request

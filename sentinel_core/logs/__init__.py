@@ -1,0 +1,1 @@
+"""A log, its profile and its prompt."""

@@ -1,0 +1,158 @@
+"""Verifies a report offline, in the numbered steps below."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+
+from sentinel_core.documents.bundle import Bundle, Receipt
+from sentinel_core.documents.handshake import Consent
+from sentinel_core.documents.identity import Identity
+from sentinel_core.documents.report import Audit, Calibration, Inspection, Report, calls_for_repair
+from sentinel_core.documents.request import Request
+from sentinel_core.documents.signing import sign
+from sentinel_core.encoding import encode_for_people
+from sentinel_core.errors import InputError, VerificationError
+from sentinel_core.files import write_atomically
+from sentinel_core.verify.attestation import Attestation
+from sentinel_core.verify.evidence import verify_evidence
+from sentinel_core.verify.policy import Policy
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifiedReport:
+    """A report that has passed every check. Only `verify_bundle` makes one."""
+
+    bundle: Bundle
+    report: Report
+    request: Request
+    attestation: Attestation
+    auditor_name: str
+    provider_name: str
+    verified_as_of: datetime
+    earlier: "VerifiedReport | None"
+
+    def save(self, home: Path) -> Path:
+        """Writes the report into the home's `reports`, and returns its path."""
+        path = self._path(home)
+        write_atomically(path, [encode_for_people(self.bundle)])
+        return path
+
+    def saved_in(self, home: Path) -> Path:
+        """The report's file in this home, written again if it has gone."""
+        return self._path(home) if self._path(home).exists() else self.save(home)
+
+    def _path(self, home: Path) -> Path:
+        # Named by request and result, so that a conflicting report overwrites nothing.
+        stage = "-confirm" if self.earlier else ""
+        name = f"{self.request.name}{stage}-{self.report.result_digest[:8]}.report.json"
+        return home / "reports" / name
+
+    @property
+    def opens_finding(self) -> bool:
+        """A failed re-audit calls for a repair too, but the finding stays the first one."""
+        order = self.request.inspection
+        repeats = self.request.finding or (order and order.repairs)
+        return calls_for_repair(self.report.result) and not repeats
+
+    @property
+    def audit(self) -> Audit:
+        if not isinstance(self.report.result, Audit):
+            raise InputError(f"{self.request.name} is not an audit of logs")
+        return self.report.result
+
+    @property
+    def calibration(self) -> Calibration:
+        if not isinstance(self.report.result, Calibration):
+            raise InputError(f"{self.request.name} is not a calibration")
+        return self.report.result
+
+    @property
+    def inspection(self) -> Inspection:
+        if not isinstance(self.report.result, Inspection):
+            raise InputError(f"{self.request.name} is not an inspection")
+        return self.report.result
+
+
+def verify_bundle(bundle: Bundle, policy: Policy) -> VerifiedReport:
+    # 1. Only the policy's own side can vouch for the time. The other could backdate.
+    at = datetime.now(UTC)
+    if bundle.receipt:
+        receipt = bundle.receipt.verify(Receipt, policy.names("auditor") | policy.names("provider"))
+        if receipt.report_digest != bundle.report.digest:
+            raise VerificationError("the report was altered: its receipt is for another one")
+        if bundle.receipt.signer in policy.names(policy.role):
+            at = receipt.time
+    return _verify_at(bundle, policy, at)
+
+
+def _verify_at(bundle: Bundle, policy: Policy, at: datetime) -> VerifiedReport:
+    auditors, providers = policy.names("auditor"), policy.names("provider")
+
+    # 2. An accepted enclave signed the report.
+    attestation = verify_evidence(bundle.evidence, policy, at)
+    report = bundle.report.verify(Report, [attestation.enclave_key])
+
+    # 3. A trusted auditor asked for it, and a trusted provider answered that very enclave.
+    request = bundle.request.verify(Request, auditors)
+    consent = bundle.consent.verify(Consent, providers)
+
+    # 4. All of them speak of the same thing.
+    bindings: dict[str, set[object]] = {
+        "request": {bundle.request.digest, report.request_digest, consent.request_digest},
+        "consent": {bundle.consent.digest, report.consent_digest},
+        "auditor": {bundle.request.signer, request.auditor, report.auditor},
+        "provider": {bundle.consent.signer, request.provider, report.provider},
+        "enclave key": {attestation.enclave_key, consent.enclave_key},
+        "measurement": {attestation.measurement, report.measurement},
+        "kind of evidence": {attestation.simulated, report.simulated},
+        "model": {request.model_digest, report.model_digest},
+        "kind of request": {"confirm" if bundle.earlier else request.kind, report.kind},
+        "earlier report": {
+            consent.follows,
+            bundle.earlier.report.digest if bundle.earlier else None,
+        },
+    }
+    for name, values in bindings.items():
+        if len(values) != 1:
+            raise VerificationError(f"the parts of this report disagree about the {name}")
+    if not _answers(report, request):
+        raise VerificationError("the report's result does not answer its request")
+    if isinstance(report.result, Audit):
+        used = [test.baseline for test in report.result.count_tests]
+        if used != [target.baseline for target in request.targets]:
+            raise VerificationError("the report used other baselines than its request pins")
+
+    # 5. The enclave takes an earlier report on trust, so it is checked here.
+    if bundle.earlier and (bundle.earlier.earlier or bundle.earlier.request != bundle.request):
+        raise VerificationError("the confirmation does not follow an audit of its request")
+
+    return VerifiedReport(
+        earlier=_verify_at(bundle.earlier, policy, at) if bundle.earlier else None,
+        bundle=bundle,
+        report=report,
+        request=request,
+        attestation=attestation,
+        auditor_name=auditors[request.auditor],
+        provider_name=providers[request.provider],
+        verified_as_of=at,
+    )
+
+
+def _answers(report: Report, request: Request) -> bool:
+    result, order = report.result, request.inspection
+    if isinstance(result, Inspection):
+        done = (bool(result.scan), bool(result.replayed))
+        return order is not None and done == (bool(order.scan), bool(order.replay))
+    if isinstance(result, Audit) and not result.fits(request):
+        return False
+    return order is None and isinstance(result, Calibration) == (request.kind == "calibrate")
+
+
+def accept_bundle(bundle: Bundle, policy: Policy, receiver: Identity) -> VerifiedReport:
+    """Verifies a report that has just arrived, under a receipt that dates it."""
+    if bundle.receipt is None or bundle.receipt.signer != receiver.card.key:
+        receipt = Receipt(report_digest=bundle.report.digest, time=datetime.now(UTC))
+        bundle = msgspec.structs.replace(bundle, receipt=sign(receipt, receiver.signing_key))
+    return verify_bundle(bundle, policy)
