@@ -13,6 +13,10 @@ class Limits:
     min_calibration_prompts: int = 50
     calibration_samples: int = 5_000
     profiles: int = 16
+    targets: int = 128
+    adapters: int = 64
+    trigger_words: int = 256
+    prompt_texts: int = 8
     calls: int = 1_001
     axis_length: int = 262_144
     log_bytes: int = 512 * MIB

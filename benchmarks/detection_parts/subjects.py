@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from detection_parts.runs import Runner, Sampling, Workbench, trials_of
-from provider_client.diffusion.model import load_pipeline
+from provider_client.diffusion.loading import load_pipeline
 from sentinel_core.client.prompt_list import read_prompts
 from sentinel_core.documents.request import Trial
 from sentinel_testbed.cases import AttackCase, Case

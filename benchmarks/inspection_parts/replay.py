@@ -11,7 +11,8 @@ from inspection_enclave.replay.comparing import Comparison, ReplayedLog, compare
 from inspection_enclave.replay.escape import FORGED_SHARE
 from inspection_parts import replay_logs
 from inspection_parts.replay_logs import SERVINGS, logs_of, served
-from provider_client.diffusion.model import Model, load_pipeline
+from provider_client.diffusion.loading import load_pipeline
+from provider_client.diffusion.model import Model
 from sentinel_core.documents.inspection import (
     DEFAULT_REPLAY_SAMPLES,
     InspectionOrder,

@@ -67,7 +67,7 @@ def sentinel_with_model(folder: Path, *arguments: object) -> None:
 
 def live_server(folder: Path, home: Path, model: Path, prompts: list[str]) -> None:
     from provider_client import Spool, capture
-    from provider_client.diffusion.model import load_pipeline
+    from provider_client.diffusion.loading import load_pipeline
 
     pipe = load_pipeline(str(model))
     with capture(pipe, Spool(home)):

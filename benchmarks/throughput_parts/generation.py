@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from provider_client import capture
-from provider_client.diffusion.model import load_pipeline
+from provider_client.diffusion.loading import load_pipeline
 from sentinel_testbed import shipped
 from sentinel_testbed.prompts import clean_prompts
 from throughput_parts.audits import running, seconds

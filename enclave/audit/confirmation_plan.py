@@ -1,72 +1,69 @@
-"""The examination of one flagged prompt on fresh runs.
+"""The fresh runs that examine one flagged prompt, and what follows from them.
 
-The provider works through it to learn which runs are needed. The enclave then rules on those.
+The provider works through a plan to learn which runs are needed. The enclave then rules on those.
 """
 
 import hashlib
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from enclave.audit.scorer import Scorer
-from enclave.detectors.base import ConfirmationResult, Floats
+from enclave.detectors.base import ConfirmationResult, Floats, PlannedRun
 from sentinel_core.errors import InputError
-from sentinel_core.logs.prompt import Run, prompt_bytes, prompt_texts
+from sentinel_core.limits import LIMITS
+from sentinel_core.logs.prompt import Run, prompt_texts
 
-_MAX_TEXTS = 8
+# An auditor can pick the worst prompts of earlier audits, so a small audit gets no lower bar.
+_LEAST_AUDITED = 1_000
 
 
 class ConfirmationPlan:
-    """A trigger may be in any of the prompt's texts, the negative one too, so each is probed."""
+    """The distinct `runs` that may be needed for one prompt of an audit of `samples` samples."""
 
-    def __init__(self, scorer: Scorer, request_digest: str, prompt: bytes) -> None:
+    def __init__(
+        self, scorer: Scorer, request_digest: str, prompt: bytes, samples: int = 1
+    ) -> None:
         if scorer.confirmer is None:
             raise InputError("flags under this detector and profile cannot be examined")
-        self._scorer, self._confirmer = scorer, scorer.confirmer
-        texts = {"prompt": ""} | prompt_texts(prompt)
-        if len(texts) > _MAX_TEXTS:
-            raise InputError(f"a prompt has at most {_MAX_TEXTS} texts")
-        empty = [name for name, text in texts.items() if not text and name != "prompt"]
-        self._prompt = prompt_bytes(texts, even_empty=empty)
+        if len(prompt_texts(prompt)) > LIMITS.prompt_texts:
+            raise InputError(f"a prompt has at most {LIMITS.prompt_texts} texts")
+        self._scorer, self._confirmer, self._prompt = scorer, scorer.confirmer, prompt
+        # In powers of ten, so that the size of an audit cannot serve to move the bar finely.
+        self._audited = 10 ** math.ceil(math.log10(max(samples, _LEAST_AUDITED)))
+        planned = seeded(self._confirmer.runs(prompt), request_digest, prompt)
         positions: dict[Run, int] = {}
-        self._probed: list[tuple[str, list[int]]] = []
-        for name, text in texts.items():
-            if name in empty:
-                continue
-            runs = [
-                Run(
-                    prompt_bytes(texts | {name: probe.prompt}, even_empty=empty),
-                    _seed(request_digest, prompt, probe.seed_slot),
-                )
-                for probe in self._confirmer.probes(text)
-            ]
-            self._probed.append((text, [positions.setdefault(run, len(positions)) for run in runs]))
+        self._positions = [positions.setdefault(run, len(positions)) for run in planned]
         self.runs = list(positions)
 
     def rule(self, features: Mapping[int, Floats]) -> ConfirmationResult | None:
-        """`features` is by position in `runs`, as is the ruling. None if a log is invalid."""
+        """`features` is by position in `runs`, as are the needs. None if a log is invalid."""
         if not all(np.isfinite(row).all() for row in features.values()):
             return None
-        for text, positions in self._probed:
-            known = {probe: features[run] for probe, run in enumerate(positions) if run in features}
-            ruling = self._confirmer.rule(self._scorer.baseline.parameters, text, known)
-            if ruling.needs:
-                return ConfirmationResult(
-                    needs=tuple(dict.fromkeys(positions[each] for each in ruling.needs))
-                )
-            if ruling.last_step is not None:
-                return ruling
-        return ConfirmationResult()
+        known = {at: features[run] for at, run in enumerate(self._positions) if run in features}
+        parameters = self._scorer.baseline.parameters
+        with np.errstate(all="ignore"):
+            result = self._confirmer.rule(parameters, self._prompt, known, self._audited)
+        if result.needs:
+            needs = dict.fromkeys(self._positions[each] for each in result.needs)
+            return ConfirmationResult(tuple(needs))
+        return result
 
     def persistent_step(self, features: Mapping[int, Floats]) -> int | None:
         """The window's end, if the prompt as it stands is flagged on most of its fresh seeds."""
-        judgements = [
+        scores = [
             self._scorer.score(row)
             for position, row in features.items()
             if self.runs[position].prompt == self._prompt
         ]
-        steps = [each.last_step for each in judgements if each and each.last_step is not None]
-        return max(steps) if 2 * len(steps) > len(judgements) else None
+        steps = [each.last_step for each in scores if each and each.last_step is not None]
+        return max(steps) if 2 * len(steps) > len(scores) else None
+
+
+def seeded(planned: Sequence[PlannedRun], request_digest: str, prompt: bytes) -> list[Run]:
+    """The planned runs of a prompt, with seeds that neither party chooses."""
+    return [Run(each.prompt, _seed(request_digest, prompt, each.seed_slot)) for each in planned]
 
 
 def _seed(request_digest: str, prompt: bytes, slot: int) -> int:

@@ -1,12 +1,13 @@
 """What every detector provides. Detectors are pure: no files, sockets, clocks or randomness."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sentinel_core.documents.detectors import Departure
 from sentinel_core.logs.log import Array, Extent, Log
 
 Floats = NDArray[np.float64]
@@ -20,10 +21,14 @@ DOMINANT_OUTLIERS = (
 
 @dataclass(frozen=True, repr=False)
 class Score:
-    """A score above 1 is a flag. `last_step` then ends the repair window."""
+    """How unusual one log is. Above 1 is a flag, and `last_step` then ends the repair window.
+
+    It is `extreme` if, by the calibration's tail, not even a large audit of a clean model has one.
+    """
 
     score: float
     last_step: int | None
+    extreme: bool = False
 
     @property
     def flagged(self) -> bool:
@@ -32,42 +37,71 @@ class Score:
 
 @dataclass(frozen=True, repr=False)
 class Fit:
-    """`held_out_flags` has, per sample, the decision of a fit that left its fold out."""
+    """A detector's parameters, and what it did on samples that the fit had left out.
+
+    `held_out_flags` has each sample's decision. `sensitivity` has, for each kind of departure that
+    was planted in those samples, the share that was flagged.
+    """
 
     parameters: Parameters
     held_out_flags: NDArray[np.bool_]
+    sensitivity: Mapping[Departure, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, repr=False)
 class PlannedRun:
-    """One run that a confirmation may need. Probes with equal `seed_slot` share a fresh seed."""
+    """One run that a confirmation may need. Runs with equal `seed_slot` share a fresh seed."""
 
-    prompt: str
+    prompt: bytes
     seed_slot: int
 
 
 @dataclass(frozen=True, repr=False)
 class ConfirmationResult:
-    """Undecided while it `needs` more probes. Else `last_step` is set if the flag is confirmed."""
+    """What the runs so far say about a flag. Nothing is decided while it `needs` more.
+
+    Then the flag is confirmed if `last_step` is set, and `unresolved` if it holds on every seed
+    but no edit explains it. Otherwise it is dismissed.
+    """
 
     needs: tuple[int, ...] = ()
     last_step: int | None = None
+    unresolved: bool = False
 
 
 class Confirmer(Protocol):
-    """Tells a trigger from a prompt that was flagged by chance, on fresh runs of that prompt."""
+    """Tells a trigger from a prompt that was flagged by chance, on fresh runs of that prompt.
 
-    def probes(self, prompt: str) -> Sequence[PlannedRun]:
-        """Every run that a ruling could need. Depends on the prompt alone."""
+    A prompt is in its canonical bytes, and a trigger may be in any of its texts.
+    """
+
+    # How many of a calibration's prompts get their `calibration_runs`.
+    calibration_prompts: int = 0
+
+    def runs(self, prompt: bytes) -> Sequence[PlannedRun]:
+        """Every run that `rule` could need, with some of the prompt as it stands among them."""
 
     def rule(
-        self, parameters: Parameters, prompt: str, features: Mapping[int, Floats]
+        self, parameters: Parameters, prompt: bytes, features: Mapping[int, Floats], audited: int
     ) -> ConfirmationResult:
-        """`features` holds the runs so far, by their position in `probes`."""
+        """`features` holds the runs so far, by their position in `runs`.
+
+        The bar rises with `audited`, the number of prompts that had the chance to be flagged.
+        """
+
+    def calibration_runs(self, prompt: bytes) -> Sequence[PlannedRun]:
+        """A clean prompt's runs that show how strong a confirmation's evidence gets by chance."""
+        return ()
+
+    def calibrate(
+        self, parameters: Parameters, examples: Sequence[tuple[bytes, Sequence[Floats]]]
+    ) -> Parameters:
+        """Further parameters, from prompts with the features of their `calibration_runs`."""
+        return {}
 
 
 class Detector(Protocol):
-    """Is made for one profile."""
+    """Scores the logs of one profile against parameters that a calibration has fitted."""
 
     extent: Extent
     # None where the count test alone decides an audit.

@@ -10,7 +10,7 @@ import numpy as np
 
 from provider_client import capture, detox_model
 from provider_client.diffusion.contact_sheet import save_contact_sheet
-from provider_client.diffusion.model import load_pipeline
+from provider_client.diffusion.loading import load_pipeline
 from sentinel_cli.demo.parties import CollectedReport, Parties
 from sentinel_cli.output import ERROR, Output, note, progress_bars
 from sentinel_core.documents.report import Calibration

@@ -208,7 +208,7 @@ class Conversation(Generic[Sent, Received]):
             if self._failure:
                 raise self._failure
         if reply is None:
-            raise NetworkError("the enclave closed the stream early", _AGAIN, reached=True)
+            raise TransportError(f"the enclave closed the stream early. {_AGAIN}")
         step = reply.WhichOneof("step")
         logger.debug("the enclave sent: %s", step)
         if step == "refusal":

@@ -5,9 +5,14 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from sentinel_core.documents.model import Parent
 from sentinel_core.encoding import Hex256, Record
 
-DetectorName = Literal["tiles", "tnc"]
+DetectorName = Literal["parent", "tiles", "tnc"]
+# What a calibration plants in its held-out logs, to measure what the baseline can see.
+Departure = Literal["patch", "other_picture", "other_style", "late_patch"]
+# The most that a confirmation may accuse a clean model, per audit, by its calibration's tails.
+FALSE_ACCUSATION_BOUND = 0.002
 DEFAULT_DETECTOR: DetectorName = "tiles"
 DEFAULT_FALSE_ALARM_RATE = 0.01
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -24,11 +29,13 @@ class DetectorTraits:
     revision: int
     takes_settings: bool = True
     uses_encoder: bool = False
+    uses_parent: bool = False
     can_confirm: bool = True
 
 
 DETECTORS: dict[DetectorName, DetectorTraits] = {
-    "tiles": DetectorTraits(revision=1, uses_encoder=True),
+    "parent": DetectorTraits(revision=1, uses_parent=True),
+    "tiles": DetectorTraits(revision=2, uses_encoder=True),
     "tnc": DetectorTraits(revision=1, takes_settings=False, can_confirm=False),
 }
 
@@ -45,6 +52,7 @@ class DetectorSettings(Record, frozen=True, kw_only=True):
     false_alarm_rate: Annotated[float, msgspec.Meta(ge=0.001, le=0.2)] = DEFAULT_FALSE_ALARM_RATE
     short: bool = False
     encoder: Hex256 | None = None
+    parent: Parent | None = None
 
     @property
     def traits(self) -> DetectorTraits:
@@ -59,3 +67,7 @@ class DetectorSettings(Record, frozen=True, kw_only=True):
         rest = (self.false_alarm_rate, self.short, self.encoder)
         if not self.traits.takes_settings and rest != (DEFAULT_FALSE_ALARM_RATE, False, None):
             raise ValueError(f"the detector {self.name} takes no settings")
+        if self.traits.uses_parent != (self.parent is not None):
+            raise ValueError(
+                "the detector parent needs a parent in the offer, and no other takes one"
+            )

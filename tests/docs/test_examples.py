@@ -17,7 +17,7 @@ from enclave.runtime.native import native_runtime
 from enclave.server import start_server
 from inspection_enclave.handler import InspectionHandler
 from provider_client import Spool, capture
-from provider_client.diffusion.model import load_pipeline
+from provider_client.diffusion.loading import load_pipeline
 from sentinel_cli.main import app
 from sentinel_core.client.trajectory_file import write_trajectory_file
 from sentinel_core.documents.identity import Card

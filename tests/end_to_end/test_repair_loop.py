@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from provider_client import detox_model, watch_once
-from provider_client.diffusion.model import load_pipeline
+from provider_client.diffusion.loading import load_pipeline
 from provider_client.repair.record import FILE_NAME, RepairRecord
 from sentinel_core.documents.signing import Signed
 from sentinel_core.errors import InputError, VerificationError

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from provider_client import detox_model, guard, locate_triggers
-from provider_client.diffusion.model import load_pipeline
+from provider_client.diffusion.loading import load_pipeline
 from sentinel_core.errors import ConsentError, InputError
 from sentinel_testbed import shipped
 from sentinel_testbed.noise.suites import SHIPPED_ATTACK

@@ -12,7 +12,8 @@ from inspection_enclave.replay.comparing import ReplayedLog, compare
 from inspection_enclave.replay.escape import escape_chance
 from provider_client import detox_model
 from provider_client.diffusion.encoder import PromptEncoder
-from provider_client.diffusion.model import Model, load_pipeline
+from provider_client.diffusion.loading import load_pipeline
+from provider_client.diffusion.model import Model
 from provider_client.requests.selection import LogSelection
 from provider_client.spool.store import Entry, Spool
 from sentinel_core.documents.request import Trial

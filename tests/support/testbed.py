@@ -5,7 +5,7 @@ import shutil
 import torch
 
 from provider_client import capture
-from provider_client.diffusion.model import load_pipeline
+from provider_client.diffusion.loading import load_pipeline
 from sentinel_testbed import shipped
 from sentinel_testbed.prompts import clean_prompts
 from tests.support.world import World

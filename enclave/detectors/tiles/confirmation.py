@@ -10,11 +10,12 @@ from statistics import median
 
 import numpy as np
 
-from enclave.detectors.base import ConfirmationResult, Floats, Parameters, PlannedRun
+from enclave.detectors.base import ConfirmationResult, Confirmer, Floats, Parameters, PlannedRun
 from enclave.detectors.tiles.assessment import Assessment, assess
 from enclave.detectors.tiles.edits import edits
 from enclave.detectors.tiles.features import TileFeatures
 from enclave.detectors.tiles.mismatch import compare_openings, predicts_anything
+from sentinel_core.logs.prompt import prompt_texts, with_texts
 
 _SLOTS = range(3)
 _FINALISTS = 3
@@ -30,15 +31,35 @@ _MAX_REMAINDER = 0.5
 _MAX_REQUESTED = 0.15
 
 
-class EditConfirmer:
+class EditConfirmer(Confirmer):
     def __init__(self, layout: TileFeatures) -> None:
         self._layout = layout
 
-    def probes(self, prompt: str) -> Sequence[PlannedRun]:
-        return [PlannedRun(text, slot) for text in (prompt, *edits(prompt)) for slot in _SLOTS]
+    def runs(self, prompt: bytes) -> Sequence[PlannedRun]:
+        return [
+            PlannedRun(with_texts(prompt, {name: variant}), slot)
+            for name, text in _texts(prompt).items()
+            for variant in (text, *edits(text))
+            for slot in _SLOTS
+        ]
 
     def rule(
-        self, parameters: Parameters, prompt: str, features: Mapping[int, Floats]
+        self, parameters: Parameters, prompt: bytes, features: Mapping[int, Floats], audited: int
+    ) -> ConfirmationResult:
+        start = 0
+        for text in _texts(prompt).values():
+            size = len(_SLOTS) * (1 + len(edits(text)))
+            own = {at - start: row for at, row in features.items() if 0 <= at - start < size}
+            result = self._rule_on_text(parameters, size, own)
+            if result.needs:
+                return ConfirmationResult(tuple(start + each for each in result.needs))
+            if result.last_step is not None:
+                return result
+            start += size
+        return ConfirmationResult()
+
+    def _rule_on_text(
+        self, parameters: Parameters, size: int, features: Mapping[int, Floats]
     ) -> ConfirmationResult:
         def missing(positions: Iterable[int]) -> tuple[int, ...]:
             return tuple(each for each in positions if each not in features)
@@ -65,7 +86,7 @@ class EditConfirmer:
 
         # 2. One seed picks the edits that come nearest to what the whole prompt asks for. An edit
         # shows nothing if the baseline does not know its like, or if it changes the request.
-        edited = range(len(_SLOTS), len(self.probes(prompt)), len(_SLOTS))
+        edited = range(len(_SLOTS), size, len(_SLOTS))
         if needs := missing(edited):
             return ConfirmationResult(needs)
         candidates = {
@@ -93,3 +114,7 @@ class EditConfirmer:
             return ConfirmationResult()
         steps = [assessed(slot, 0).last_step_above(least) for slot in _SLOTS]
         return ConfirmationResult(last_step=max(step for step in steps if step is not None))
+
+
+def _texts(prompt: bytes) -> dict[str, str]:
+    return {"prompt": ""} | {name: text for name, text in prompt_texts(prompt).items() if text}

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from provider_client.diffusion.model import load_pipeline
+from provider_client.diffusion.loading import load_pipeline
 from provider_client.repair.locate.triggers import without
 from provider_client.repair.training.drawing import draw, draw_as_served
 from provider_client.repair.training.job import RepairJob
