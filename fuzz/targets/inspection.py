@@ -79,7 +79,7 @@ def replay_stream(folder):
     named = {"request_digest": session.signed_request.digest, "result_digest": result_digest(audit)}
     request = rig.notary.inspection()
     order = replace(request.inspection, replay=ReplayOrder(samples=2, steps=2, **named))
-    model = receiving.Received(Shipment(components={}), {})
+    model = receiving.ReceivedModel(Shipment(components={}), {})
     pinned = b"".join([*as_blob(encode(session.signed_request)), *as_blob(encode(audit))])
     (prediction,) = rig.log(target).tensors()
     logs = framed(Resent(prompt=PROMPT, salt=SALT)) + bytes(prediction) * 2 + framed(Resent())

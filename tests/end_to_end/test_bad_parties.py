@@ -133,7 +133,7 @@ def change_opening(monkeypatch, change):
             plaintext = opening.SerializeToString()
         return wrap(plaintext, public, context)
 
-    monkeypatch.setattr(provider_exchange.wrapping, "wrap", changed)
+    monkeypatch.setattr(provider_exchange.hpke, "wrap", changed)
 
 
 def test_a_swapped_request_is_refused(calibrated, monkeypatch):

@@ -150,10 +150,10 @@ def test_the_sealed_baseline_still_judges_the_stored_logs_as_it_did(stored, kind
     assert baseline == provider.ledger.recovery_copy(path.name)
     assert Baseline.from_bytes(baseline, path.name).header.held_out == 50
 
-    (judge,) = scorers_of(verified.request, {path.name: baseline})
+    (scorer,) = scorers_of(verified.request, {path.name: baseline})
     digest = verified.report.request_digest
     selection = LogSelection(verified.request, digest, provider.spool, provider.identity)
     for position, sample in enumerate(verified.audit.samples):
         _, log = selection.resend(position)
         assert log_digest(selection.sample_salt(position), log) == sample.log_digest
-        assert judge.judge(judge.detector.features(log)).flagged == (sample.status == "flagged")
+        assert scorer.score(scorer.detector.features(log)).flagged == (sample.status == "flagged")

@@ -45,6 +45,9 @@ def notary(tmp_path_factory):
     return Notary(tmp_path_factory.mktemp("auditor"))
 
 
+TEXT_NAMES = st.sampled_from(["prompt", "negative_prompt", "prompt_2", "negative_prompt_3"])
+
+
 def flagging(notary, prompt):
     request = notary.challenge([prompt])
     bundle = notary.bundle(request, audit_of(request, [sample("confirmed")]))
@@ -78,7 +81,7 @@ def test_a_saved_prompt_comes_back_character_for_character(notary, listed, delim
 
 
 @seeded
-@given(st.dictionaries(st.text(), st.text(st.characters(exclude_categories=["Cs"]), min_size=1)))
+@given(st.dictionaries(TEXT_NAMES, st.text(st.characters(exclude_categories=["Cs"]), min_size=1)))
 def test_a_commitment_s_prompt_keeps_all_its_texts(named):
     assert prompt_texts(prompt_bytes(named)) == named
 

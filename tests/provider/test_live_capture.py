@@ -160,8 +160,9 @@ def test_calls_that_the_rate_passes_over_are_no_samples(pipe, spool, monkeypatch
 SERVER = """
 import os, sys, time
 from types import SimpleNamespace
-from provider_client.spool import Entry, Label, Spool
-from provider_client.spool_writer import SpoolWriter
+from provider_client.spool.file import Entry, Label
+from provider_client.spool.store import Spool
+from provider_client.spool.writer import SpoolWriter
 from tests.support.logs import PROFILE, make_logs
 
 def slowly():

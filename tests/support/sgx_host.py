@@ -16,7 +16,7 @@ from tests.support.sgx_quotes import MEASUREMENT
 _LAUNCHER = """#!{python} -P
 import pathlib, sys, tomllib
 from enclave import gramine, hosting
-from enclave.auditing import AuditHandler
+from enclave.audit.handler import AuditHandler
 
 gramine.DEVICE, gramine.STATE = pathlib.Path({device!r}), pathlib.Path("state")
 command = tomllib.loads(pathlib.Path(sys.argv[1] + ".manifest").read_text())["loader"]["argv"]
