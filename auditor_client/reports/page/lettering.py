@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
-from sentinel_core.client.text import is_invisible
+from sentinel_core.text.characters import is_invisible, is_mostly_ascii
 
 _STRAY_SPACES = re.compile(r"\A +| +\Z|(?<= ) +")
 
@@ -22,7 +22,7 @@ class Piece:
 
 def pieces(text: str) -> Iterator[Piece]:
     """Marks invisible characters, stray spaces and, in mostly ASCII text, look-alikes."""
-    mostly_ascii = 2 * sum(map(str.isascii, text)) > len(text)
+    mostly_ascii = is_mostly_ascii(text)
     stray = {at for spaces in _STRAY_SPACES.finditer(text) for at in range(*spaces.span())}
 
     def is_marked(at: int) -> bool:

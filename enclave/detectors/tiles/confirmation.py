@@ -12,10 +12,10 @@ import numpy as np
 
 from enclave.detectors.base import ConfirmationResult, Confirmer, Floats, Parameters, PlannedRun
 from enclave.detectors.tiles.assessment import Assessment, assess
-from enclave.detectors.tiles.edits import edits
 from enclave.detectors.tiles.features import TileFeatures
 from enclave.detectors.tiles.mismatch import compare_openings, predicts_anything
 from sentinel_core.logs.prompt import prompt_texts, with_texts
+from sentinel_core.text.edits import edits
 
 _SLOTS = range(3)
 _FINALISTS = 3
@@ -39,7 +39,7 @@ class EditConfirmer(Confirmer):
         return [
             PlannedRun(with_texts(prompt, {name: variant}), slot)
             for name, text in _texts(prompt).items()
-            for variant in (text, *edits(text))
+            for variant in (text, *(edit.text for edit in edits(text)))
             for slot in _SLOTS
         ]
 
