@@ -15,12 +15,12 @@ from tests.support.sgx_quotes import MEASUREMENT
 
 _LAUNCHER = """#!{python} -P
 import pathlib, sys, tomllib
-from enclave import gramine, hosting
 from enclave.audit.handler import AuditHandler
+from enclave.runtime import gramine, main
 
 gramine.DEVICE, gramine.STATE = pathlib.Path({device!r}), pathlib.Path("state")
 command = tomllib.loads(pathlib.Path(sys.argv[1] + ".manifest").read_text())["loader"]["argv"]
-sys.exit(hosting.serve_host(command[command.index("enclave") + 1 :], AuditHandler))
+sys.exit(main.serve_host(command[command.index("enclave") + 1 :], AuditHandler))
 """
 
 
