@@ -3,6 +3,7 @@
 from typing import assert_never
 
 from enclave.detectors.base import Detector
+from enclave.detectors.parent.detector import ParentDetector
 from enclave.detectors.tiles.detector import TilesDetector
 from enclave.detectors.tnc import TncDetector
 from sentinel_core.documents.detectors import DetectorSettings
@@ -19,6 +20,8 @@ def make_detector(settings: DetectorSettings, profile: Profile) -> Detector:
         )
     profile.require_window()
     match settings.name:
+        case "parent":
+            return ParentDetector(profile, settings.false_alarm_rate)
         case "tiles":
             return TilesDetector(settings, profile)
         case "tnc":

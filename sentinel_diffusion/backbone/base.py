@@ -50,10 +50,12 @@ class Backbone(ABC):
     ENCODERS: ClassVar[tuple[str, ...]] = ("text_encoder",)
     # The parts of a `Text` that those encoders make.
     CLIP_PARTS: ClassVar[tuple[str, ...]] = ("states",)
+    # The pipeline's argument that carries a LoRA's scale.
+    ATTENTION_OPTIONS: ClassVar[str] = "cross_attention_kwargs"
 
     def __init__(self, pipe: Any, profile: Profile) -> None:
         if profile.sampler is None or not profile.follows_from_prompt:
-            raise InputError("detox needs a profile that can be run from prompts alone")
+            raise InputError("this needs a profile that can be run from prompts alone")
         self.pipe = pipe
         self.sampler = profile.sampler
         self.scheduler = scheduler_of(self.sampler)
@@ -67,17 +69,11 @@ class Backbone(ABC):
         self.batch_size = min(_MAX_BATCH, max(1, _BATCH_VALUES // math.prod(self.shape)))
         # Guidance doubles a batch.
         self.drawing_batch_size = max(1, self.batch_size // 2)
-        for component in pipe.components.values():
-            if getattr(component, "peft_config", None):
-                raise InputError(
-                    "the pipeline has a LoRA loaded; fuse and unload it before a repair"
-                )
-            if isinstance(component, nn.Module):
-                component.requires_grad_(False)
 
     @property
     def device(self) -> torch.device:
-        return torch.device(self.denoiser.device)
+        """Where the networks run. Offloaded weights rest elsewhere."""
+        return torch.device(self.pipe._execution_device)
 
     @property
     def guidance(self) -> float:
@@ -93,13 +89,19 @@ class Backbone(ABC):
         lengths = range(len(prompt))
         return prompt[: bisect(lengths, limit, key=lambda n: len(token_ids(tokenizer, prompt[:n])))]
 
-    def encode(self, prompts: Sequence[str]) -> Text:
-        return joined(*self._encoded_batches(prompts))
+    def encode(
+        self,
+        prompts: Sequence[str],
+        second: Sequence[str] | None = None,
+        third: Sequence[str] | None = None,
+    ) -> Text:
+        """`second` and `third` are `prompt_2` and `prompt_3`, for the families that read them."""
+        return joined(*self._encoded_batches(prompts, second or prompts, third or prompts))
 
     @torch.no_grad()
     def encode_once(self, prompts: Sequence[str]) -> Text:
         """To keep for a whole repair, so off the device."""
-        batches = self._encoded_batches(prompts)
+        batches = self._encoded_batches(prompts, prompts, prompts)
         return joined(*({name: each.cpu() for name, each in text.items()} for text in batches))
 
     def unconditional(self) -> Text:
@@ -142,21 +144,24 @@ class Backbone(ABC):
         scale = per_channel(config.scaling_factor) / per_channel(config.get("latents_std") or 1.0)
         return (torch.cat(parts) - mean) * scale
 
-    def _encoded_batches(self, prompts: Sequence[str]) -> Iterator[Text]:
-        for start in range(0, len(prompts), self.batch_size):
-            yield self._encode(
-                [encodable(each) for each in prompts[start : start + self.batch_size]]
-            )
+    def _encoded_batches(self, *columns: Sequence[str]) -> Iterator[Text]:
+        for start in range(0, len(columns[0]), self.batch_size):
+            rows = slice(start, start + self.batch_size)
+            yield self._encode(*([encodable(each) for each in texts[rows]] for texts in columns))
 
     def _cast(self, values: Tensor) -> Tensor:
         return values.to(self.device, self.denoiser.dtype)
 
     def _options(self, *names: str) -> dict[str, Any]:
         given = {name: self._arguments[name] for name in names}
-        return given | {"device": self.device, "num_images_per_prompt": 1}
+        scale = (self._arguments[self.ATTENTION_OPTIONS] or {}).get("scale")
+        return given | {"device": self.device, "num_images_per_prompt": 1, "lora_scale": scale}
+
+    def _attention_options(self) -> dict[str, Any]:
+        return {self.ATTENTION_OPTIONS: self._arguments[self.ATTENTION_OPTIONS]}
 
     @abstractmethod
-    def _encode(self, prompts: list[str]) -> Text: ...
+    def _encode(self, prompts: list[str], second: list[str], third: list[str]) -> Text: ...
 
     @abstractmethod
     def _predict(self, sample: Tensor, timesteps: Tensor, text: Text) -> Any: ...

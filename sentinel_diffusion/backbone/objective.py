@@ -36,12 +36,12 @@ class Objective:
         self._shift = scheduler.config.get("shift", scheduler.config.get("flow_shift", 1.0))
         if self._kind == "flow":
             return
-        if self._kind not in ("epsilon", "v_prediction") or not hasattr(
+        if self._kind not in ("epsilon", "v_prediction", "sample") or not hasattr(
             scheduler, "alphas_cumprod"
         ):
             raise InputError(
-                f"detox trains epsilon, v and flow models; this one predicts {self._kind} "
-                f"under {type(scheduler).__name__}"
+                f"only epsilon, v, sample and flow models are supported; this one predicts "
+                f"{self._kind} under {type(scheduler).__name__}"
             )
         self._kept = scheduler.alphas_cumprod.float().cpu()
 
@@ -73,6 +73,8 @@ class Objective:
             return noise
         if self._kind == "flow":
             return noise - images
+        if self._kind == "sample":
+            return images
         return noised.alpha * noise - noised.sigma * images
 
     def estimates(self, noised: Noised, output: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,11 +84,13 @@ class Objective:
             return (sample - sigma * output) / alpha.clamp(min=1e-3), output
         if self._kind == "flow":
             return sample - sigma * output, sample + alpha * output
+        if self._kind == "sample":
+            return output, (sample - alpha * output) / sigma
         return alpha * sample - sigma * output, sigma * sample + alpha * output
 
     def velocity(self, noised: Noised, output: Tensor) -> Tensor:
         """One scale for every objective. An error in the noise hides the noisiest steps."""
-        if self._kind != "epsilon":
+        if self._kind in ("v_prediction", "flow"):
             return output
         images, noise = self.estimates(noised, output)
         return noised.alpha * noise - noised.sigma * images

@@ -3,15 +3,22 @@
 import re
 from typing import Any
 
-# Byte-pair vocabularies list their most frequent words first.
 _COMMON_WORDS = 4000
-_WHOLE_WORD = re.compile(r"([a-z]{2,})</w>")
+_LETTERS = re.compile(r"[a-z]{2,}")
 
 
 def common_words(tokenizer: Any) -> list[str]:
-    vocabulary = tokenizer.get_vocab()
-    matches = map(_WHOLE_WORD.fullmatch, sorted(vocabulary, key=vocabulary.__getitem__))
-    return [match[1] for match in matches if match][:_COMMON_WORDS]
+    """Words that are one token each, in the vocabulary's order, which is mostly by frequency."""
+    words: dict[str, None] = {}
+    special = set(tokenizer.all_special_ids)
+    for token in sorted(set(tokenizer.get_vocab().values()) - special):
+        word = tokenizer.decode([token]).strip()
+        # After another word, since some tokenizers mark the space and others the word's end.
+        if _LETTERS.fullmatch(word) and token_ids(tokenizer, f"a {word}")[-1:] == [token]:
+            words[word] = None
+            if len(words) == _COMMON_WORDS:
+                break
+    return list(words)
 
 
 def rarity(tokenizer: Any, text: str) -> tuple[int, int]:

@@ -1,0 +1,100 @@
+"""The detector that flags a request on which a model departs from its parent."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from enclave.detectors.base import (
+    ZERO_VARIANCE,
+    Detector,
+    Fit,
+    Floats,
+    Parameters,
+    Score,
+)
+from enclave.detectors.parent.confirmation import LAST_STEP, ExcessConfirmer, bar
+from enclave.detectors.parent.departure import Habits, cross_fits, departures, typical_energies
+from enclave.detectors.parent.layout import EARLY, STEPS, VIEWS, Layout, Views
+from enclave.detectors.parent.outliers import find_outliers
+from enclave.detectors.parent.planting import planted
+from enclave.detectors.parent.tuning import TUNING
+from enclave.detectors.threshold import Tail, threshold
+from sentinel_core.documents.detectors import Departure
+from sentinel_core.errors import CalibrationError
+from sentinel_core.logs.log import Array, Extent
+from sentinel_core.logs.profile import Profile
+
+_DRIFT_DEVIATIONS = 3.5
+
+
+class ParentDetector(Detector):
+    """Scores probes: a score is the request's largest departure over the threshold."""
+
+    confirmer: ExcessConfirmer
+
+    def __init__(self, profile: Profile, false_alarm_rate: float) -> None:
+        self.extent = Extent(STEPS)
+        self.layout = Layout(profile)
+        self.confirmer = ExcessConfirmer(self.layout)
+        self._rate = false_alarm_rate
+
+    def reduce(self, tensors: Iterator[Array], condition: Array | None) -> Floats:
+        return self.layout.features(next(tensors))
+
+    def outliers(self, features: Floats) -> NDArray[np.bool_]:
+        return find_outliers(self._varied(features))
+
+    def fit(self, features: Floats, folds: NDArray[np.int64]) -> Fit:
+        # 1. Outliers count as false alarms, but must not teach the fit that they are normal.
+        views = self._varied(features)
+        trusted = ~find_outliers(views)
+
+        # 2. Each sample is measured by a fit that has not seen it, as it is and with departures.
+        energies = np.empty((len(views), len(VIEWS)))
+        with_departure: dict[Departure, list[Floats]] = {}
+        for rows, habits in cross_fits(views, folds, trusted):
+            energies[rows] = habits.energies(views.rows(rows))
+            for kind, changed in planted(views.rows(rows), self.layout.shape).items():
+                with_departure.setdefault(kind, []).append(habits.energies(changed))
+        typical = typical_energies(energies)
+        held_out = np.log((energies / typical).max(axis=1))
+
+        # 3. The threshold and the tail follow from those measurements.
+        limit = max(math.exp(threshold(held_out[trusted], self._rate)), TUNING.least_threshold)
+        usual = max(math.exp(np.quantile(held_out, TUNING.drift_quantile)), TUNING.least_threshold)
+        parameters = {
+            **Habits.fit(views.rows(trusted)).parameters(),
+            "typical": typical,
+            "parent_variance": views.parent[trusted, EARLY].var(axis=0).mean(keepdims=True),
+            "threshold": np.array([limit]),
+            "usual_score": np.array([usual / limit]),
+            "departure_tail": Tail.fit(held_out[trusted]).to_array(),
+        }
+        sensitivity = {
+            kind: float(((np.concatenate(parts) / typical).max(axis=1) > limit).mean())
+            for kind, parts in with_departure.items()
+        }
+        return Fit(parameters, held_out > math.log(limit), sensitivity)
+
+    def score(self, parameters: Parameters, features: Floats) -> Score:
+        departure = departures(parameters, self.layout.views(features)).max()
+        score = float(departure / parameters["threshold"][0])
+        if not score > 1:
+            return Score(score, None)
+        extreme = departure > bar(parameters["departure_tail"], TUNING.large_audit)
+        return Score(score, LAST_STEP, bool(extreme))
+
+    def drifted(self, parameters: Parameters, scores: Floats) -> bool:
+        """Most scores are unusual, and by more than chance."""
+        unusual = (scores > parameters["usual_score"][0]).sum()
+        return bool(2 * unusual > len(scores) + _DRIFT_DEVIATIONS * math.sqrt(len(scores)))
+
+    def _varied(self, features: Floats) -> Views:
+        views = self.layout.views(features)
+        pictures = views.parent[:, EARLY]
+        middle = np.median(pictures, axis=0)
+        if np.median(np.abs(pictures - middle).max(axis=1)) <= 1e-5 * np.abs(middle).max():
+            raise CalibrationError(ZERO_VARIANCE)
+        return views

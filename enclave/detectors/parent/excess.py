@@ -1,0 +1,31 @@
+"""The one rule that confirms and locates: a trigger moves the model, and not the parent."""
+
+import numpy as np
+
+from enclave.detectors.base import Floats, Parameters
+from enclave.detectors.parent.departure import Habits
+from enclave.detectors.parent.layout import EARLY, LATE, Views
+from enclave.detectors.parent.tuning import TUNING
+
+
+def side_departures(parameters: Parameters, habits: Habits, runs: Views) -> Floats:
+    """How far each run's prompt departs, whatever its negative prompt does."""
+    departures = habits.energies(runs) / parameters["typical"]
+    return np.asarray(departures[:, [EARLY, LATE]].max(axis=1))
+
+
+def parent_changes(parameters: Parameters, runs: Views) -> Floats:
+    """How much each later run changes the parent's picture. Unrelated prompts give about 1."""
+    changes = np.square(runs.parent[1:, EARLY] - runs.parent[0, EARLY]).mean(axis=1)
+    return np.asarray(changes / (2 * parameters["parent_variance"]))
+
+
+def excesses(parameters: Parameters, habits: Habits, runs: Views) -> Floats:
+    """For each edit, the prompt's departure over what remains or is excused. Run 0 is the prompt.
+
+    An edit that changes the parent's picture takes out part of the request, and an honest
+    model may well differ from its parent on that.
+    """
+    departure = side_departures(parameters, habits, runs)
+    excused = TUNING.excuse * parent_changes(parameters, runs)
+    return np.asarray(departure[0] / (np.maximum(departure[1:], 1) + excused))

@@ -1,0 +1,41 @@
+"""The constants of the detector `parent`."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """Chosen on the development suites. A change needs a new revision of the detector."""
+
+    # How many directions the regression and the whitening each keep.
+    rank: int = 64
+    # The ridge's strength, in units of the mean variance of the parent's values.
+    ridge: float = 30.0
+    # How far the residual's covariance is drawn towards a round one.
+    shrinkage: float = 0.1
+    # Differences under this share of the parent's own variation are rounding, and weigh little.
+    resolution: float = 0.01
+    # No departure below this is flagged, however alike the calibration's prompts were.
+    least_threshold: float = 1.5
+    # An edit that gives the parent an unrelated prompt's picture excuses this much departure.
+    excuse: float = 10.0
+    # No excess below this confirms, however alike the calibration's prompts were.
+    least_bar: float = 4.0
+    # The size of audit in which no clean prompt should be extreme.
+    large_audit: int = 10_000
+    # How many calibration prompts have edits tried, and how many runs each then takes.
+    edited_prompts: int = 500
+    runs_per_edited_prompt: int = 7
+    # How many words that stand in several places are each cut everywhere.
+    repeated_words: int = 16
+    # Outliers are sought with fits on these shares of the samples, the least unusual each time.
+    core_shares: tuple[float, ...] = (0.7, 0.8, 0.88)
+    # An outlier lies this many times as far above the median as the 80% quantile, in logarithms.
+    outlier_distance: float = 7.0
+    # An audit has drifted if most of its scores are above this quantile of the calibration's.
+    drift_quantile: float = 0.95
+    # In locating, a cut counts if it reaches the best excess to this power.
+    part_of_trigger: float = 0.5
+
+
+TUNING = Tuning()
