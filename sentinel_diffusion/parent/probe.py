@@ -9,7 +9,7 @@
 import hashlib
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from sentinel_diffusion.backbone.families import backbone_of
 from sentinel_diffusion.backbone.objective import Objective
 from sentinel_diffusion.parent.comparable import require_comparable, same_text_encoding
 from sentinel_diffusion.parent.conditioning import Conditioning, Embeddings, conditionings, encoded
+from sentinel_diffusion.parent.loras import require_removable_loras, without_loras
 from sentinel_diffusion.parent.profile import PROBE, probe_profile
 
 # A conditioning, and how many of the probe's steps it gets.
@@ -53,8 +54,8 @@ class ParentProbe:
         if parent_pipe is not pipe:
             # A fine-tune may predict v where its parent predicts the noise.
             self._parent.objective = Objective(parent_pipe.scheduler)
-        elif not _adapted(pipe):
-            raise InputError("the parent is the model itself, so a comparison would show nothing")
+        else:
+            require_removable_loras(pipe)
         self._same_encoding = same_text_encoding(pipe, parent_pipe)
         key = hashlib.sha256(f"probe {model_digest or digest.model_digest(pipe)}".encode())
         generator = torch.Generator().manual_seed(int.from_bytes(key.digest()[:7]))
@@ -153,23 +154,12 @@ class ParentProbe:
     @contextmanager
     def _turn(self, backbone: Backbone, batch_size: int | None) -> Iterator[None]:
         """One model's use of the device, which it leaves again if it is offloaded."""
-        own_parent = backbone is self._parent and backbone.pipe is self._model.pipe
-        switched_off = _adapted(backbone.pipe) if own_parent else []
+        is_own_parent = backbone is self._parent and backbone.pipe is self._model.pipe
         usual = backbone.batch_size
         backbone.batch_size = batch_size or usual
-        for layer in switched_off:
-            layer.enable_adapters(False)
         try:
-            yield
+            with without_loras(backbone.pipe) if is_own_parent else nullcontext():
+                yield
         finally:
-            for layer in switched_off:
-                layer.enable_adapters(True)
             backbone.batch_size = usual
             backbone.pipe.maybe_free_model_hooks()
-
-
-def _adapted(pipe: Any) -> list[Any]:
-    """The layers on which a LoRA is switched on."""
-    networks = [each for each in pipe.components.values() if getattr(each, "peft_config", None)]
-    layers = [layer for network in networks for layer in network.modules()]
-    return [layer for layer in layers if getattr(layer, "disable_adapters", None) is False]
