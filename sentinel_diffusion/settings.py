@@ -8,7 +8,7 @@ from typing import Any
 
 from sentinel_diffusion.interception import stock_class
 
-_signature = cache(inspect.signature)
+signature_of = cache(inspect.signature)
 
 
 def plain(value: Any) -> Any:
@@ -53,4 +53,4 @@ def changed_config(component: Any) -> dict[str, Any]:
 
 
 def call_signature(pipe: Any) -> inspect.Signature:
-    return _signature(stock_class(pipe).__call__)
+    return signature_of(stock_class(pipe).__call__)

@@ -1,35 +1,42 @@
 """A loaded pipeline that makes the logs which a request asks for."""
 
-import copy
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 
+from provider_client.diffusion.call import embedding_argument
 from provider_client.diffusion.loading import load_pipeline
 from provider_client.diffusion.recorder import record
+from provider_client.diffusion.text_to_image import blank_inputs, needs_picture, text_to_image
+from provider_client.spool.source import Embeddings
 from provider_client.spool.store import Entry
 from sentinel_core.documents.request import Trial
 from sentinel_core.errors import InputError
 from sentinel_core.logs.profile import Profile
-from sentinel_core.logs.prompt import Run, prompt_texts
+from sentinel_core.logs.prompt import Run, prompt_embeddings, prompt_texts, rerun_prompt
 from sentinel_diffusion.digest import model_digest
+from sentinel_diffusion.extras import denoisers, without_extras
 from sentinel_diffusion.schedule import scheduler_class, scheduler_of
+from sentinel_diffusion.seeded_noise import require_known_noise
 from sentinel_diffusion.settings import call_arguments, call_signature
 
 # Two Stable Diffusion 1.x latents: small models get large batches, and large ones still fit.
 _BATCH_VALUES = 2 * 4 * 64 * 64
 _MAX_BATCH = 64
+_SIDES = ("height", "width")
 
 
 class Model:
+    """Runs text to image, whatever the pipeline's class and extras, and leaves it as it was."""
+
     def __init__(self, pipe: Any) -> None:
-        # A shallow copy shares the weights, and spares the caller's scheduler and progress bar.
-        self.pipe = copy.copy(pipe)
-        self.pipe.scheduler = copy.deepcopy(pipe.scheduler)
-        self.pipe.set_progress_bar_config(disable=True)
+        self._given = pipe
+        self.pipe = text_to_image(pipe)
         self.digest = model_digest(pipe)
 
     @classmethod
@@ -37,37 +44,51 @@ class Model:
         return cls(load_pipeline(location, **options))
 
     def probe(self, *, scheduler: str | None = None, **arguments: Any) -> Profile:
-        """The profile of a call with these arguments, found by making one."""
-        if unknown := arguments.keys() - call_signature(self.pipe).parameters.keys():
+        """The profile of a call with these arguments. That of a one-step model has no window."""
+        known = {*call_signature(self.pipe).parameters}
+        if needs_picture(self.pipe):
+            known |= {*_SIDES}
+            arguments = {"strength": 1} | arguments if "strength" in known else arguments
+        if unknown := arguments.keys() - known:
             raise InputError(f"{type(self.pipe).__name__} takes no {', '.join(sorted(unknown))}")
         if scheduler:
             self.pipe.scheduler = scheduler_class(scheduler).from_config(self.pipe.scheduler.config)
         (entry,) = self._run([Trial("a photo", 0)], arguments, stop_after=2**31)
-        entry.label.profile.require_window()
         return entry.label.profile
 
     def generate(
         self,
         profile: Profile,
-        trials: Sequence[Trial | Run],
+        runs: Sequence[Trial | Run],
         calls: int,
         batch_size: int | None = None,
+        embeddings: Embeddings | None = None,
     ) -> Iterator[tuple[int, Entry]]:
-        """Each trial's position and the first `calls` steps of its log."""
+        """Each run's position and the first `calls` steps of its log.
+
+        `embeddings` finds those that a prompt without text names by their fingerprints.
+        """
         sampler = profile.repeatable_sampler
         if sampler is None:
             raise InputError("this profile cannot be run from prompts alone; import its logs")
+        require_known_noise(profile.dtype)
         self.pipe.scheduler = scheduler_of(sampler)
+        arguments = sampler.arguments
+        if needs_picture(self.pipe) and "height" not in arguments:
+            pixels = (side * self.pipe.vae_scale_factor for side in profile.shape[-2:])
+            arguments = arguments | dict(zip(_SIDES, pixels, strict=True))
         size = batch_size or min(_MAX_BATCH, max(1, _BATCH_VALUES // math.prod(profile.shape)))
         wanted = profile.head(calls)
         # Some pipelines treat an empty negative prompt unlike none, so the two do not share a call.
+        # Nor do embeddings of different lengths.
         alike = defaultdict(list)
-        for position, trial in enumerate(trials):
-            alike[frozenset(prompt_texts(trial.prompt_bytes())) - {"prompt"}].append(position)
+        for position, run in enumerate(runs):
+            inputs = _inputs(run, embeddings).items()
+            alike[frozenset((k, getattr(v, "shape", None)) for k, v in inputs)].append(position)
         for positions in alike.values():
             for start in range(0, len(positions), size):
                 batch = positions[start : start + size]
-                entries = self._run([trials[i] for i in batch], sampler.arguments, calls)
+                entries = self._run([runs[i] for i in batch], arguments, calls, embeddings)
                 if (made := entries[0].label.profile).id != wanted.id:
                     raise InputError(
                         f"the model's logs do not fit the profile: {wanted.differences(made)}"
@@ -75,22 +96,65 @@ class Model:
                 yield from zip(batch, entries, strict=True)
 
     def _run(
-        self, trials: Sequence[Trial | Run], arguments: dict[str, Any], stop_after: int
+        self,
+        runs: Sequence[Trial | Run],
+        arguments: Mapping[str, Any],
+        stop_after: int,
+        embeddings: Embeddings | None = None,
     ) -> list[Entry]:
+        parameters = call_signature(self.pipe).parameters
+        height, width = (arguments.get(side) for side in _SIDES)
+        blanks = blank_inputs(self.pipe, len(runs), (height, width) if height and width else None)
+        inputs = {k: v for k, v in arguments.items() if k in parameters or k not in _SIDES}
+        inputs = call_arguments(inputs) | blanks
         # Generators on the CPU give a seed the same noise on every device.
-        inputs: dict[str, Any] = {
-            "generator": [torch.Generator().manual_seed(trial.seed) for trial in trials]
-        }
-        if "prompt" not in call_signature(self.pipe).parameters:
-            inputs["batch_size"] = len(trials)
+        inputs["generator"] = [torch.Generator().manual_seed(run.seed) for run in runs]
+        if "prompt" in parameters:
+            rows = [_inputs(run, embeddings) for run in runs]
+            # A request may have a text, such as `prompt_2`, that this class has no use for.
+            names = rows[0].keys() & parameters
+            inputs |= {name: self._column([each[name] for each in rows]) for name in names}
         else:
-            texts = [{"prompt": ""} | prompt_texts(trial.prompt_bytes()) for trial in trials]
-            inputs |= {name: [each[name] for each in texts] for name in texts[0]}
+            inputs["batch_size"] = len(runs)
         try:
-            return record(self.pipe, (), call_arguments(arguments) | inputs, stop_after=stop_after)[
-                1
-            ]
+            with without_extras(self.pipe), ExitStack() as clean_up:
+                self._clean_up_with(clean_up)
+                entries = record(self.pipe, (), inputs, stop_after=stop_after, blanks=blanks)[1]
         except (ValueError, TypeError) as error:
             raise InputError(f"the pipeline rejects these settings: {error}") from error
         except torch.OutOfMemoryError:
             raise InputError("out of device memory; lower --batch-size and run again") from None
+        if "prompt" not in parameters:
+            return entries
+        return [
+            Entry(replace(entry.label, prompt=run.prompt_bytes()), entry.log)
+            for run, entry in zip(runs, entries, strict=True)
+        ]
+
+    def _clean_up_with(self, stack: ExitStack) -> None:
+        """What the end of a call does, which a run that stops early never reaches."""
+        # The caller's pipeline holds the hooks that offload the networks.
+        stack.callback(self._given.maybe_free_model_hooks)
+        if hasattr(self.pipe, "pag_attn_processors"):
+            for denoiser in denoisers(self.pipe):
+                stack.callback(denoiser.set_attn_processor, denoiser.attn_processors)
+
+    def _column(self, values: list[Any]) -> Any:
+        if isinstance(values[0], str):
+            return values
+        dtype = denoisers(self.pipe)[0].dtype if values[0].is_floating_point() else None
+        return torch.stack(values).to(self.pipe._execution_device, dtype)
+
+
+def _inputs(run: Trial | Run, embeddings: Embeddings | None) -> dict[str, Any]:
+    """Its texts and embeddings, by the pipeline's argument."""
+    prompt = run.prompt_bytes()
+    texts, named = prompt_texts(prompt), prompt_embeddings(rerun_prompt(prompt))
+    if not named:
+        return {"prompt": ""} | texts
+    if embeddings is None:
+        raise InputError("a run has embeddings in place of text, and they were not given")
+    tensors = {embedding_argument(field): embeddings(name) for field, name in named.items()}
+    # A pipeline takes a text or its embedding, and refuses both.
+    texts = {"prompt": ""} | texts
+    return {k: v for k, v in texts.items() if f"{k.rstrip('_23')}_embeds" not in tensors} | tensors

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from provider_client.diffusion.call import PipelineCall
+from provider_client.spool.file import profile_without_calls
 from sentinel_core.errors import InputError
-from sentinel_core.logs.profile import Profile, make_profile
+from sentinel_core.logs.profile import Profile
 from sentinel_diffusion.settings import sides
 
 
@@ -14,12 +15,9 @@ def unlogged_profile(pipe: Any, arguments: Mapping[str, Any]) -> Profile:
         call, config = PipelineCall(pipe, (), arguments), pipe.unet.config
     except (TypeError, AttributeError) as error:
         raise InputError(f"cannot describe {type(pipe).__name__}: {error}") from None
-    shape = [config.in_channels, *sides(config.sample_size)]
-    return make_profile(
+    shape = (config.in_channels, *sides(config.sample_size))
+    return profile_without_calls(
         prediction_type=pipe.scheduler.config.get("prediction_type", "epsilon"),
-        timestep=[],
-        alpha=[],
-        sigma=[],
         shape=shape,
         dtype=str(pipe.unet.dtype).removeprefix("torch."),
         sampler=call.sampler(pipe.scheduler, shape),

@@ -10,7 +10,8 @@ class HostCopy:
     """The tensors must not be written to any more."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._tensors = list(tensors)
+        # Other devices cannot be used from the writer's thread, so their tensors are copied now.
+        self._tensors = [each if each.is_cuda else each.cpu() for each in tensors]
         self._arrivals = []
         for device in {each.device for each in tensors if each.is_cuda}:
             side = _side_stream(device)

@@ -1,18 +1,20 @@
 """One image's file in the spool: an encrypted header, and the tensors as segments."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import BinaryIO
+
+import numpy as np
 
 from sentinel_core.crypto import cipher
 from sentinel_core.crypto.stream import Part, Segment
 from sentinel_core.encoding import decode, encode
 from sentinel_core.errors import DamagedFileError, InputError
 from sentinel_core.limits import KIB, MIB
-from sentinel_core.logs.log import Extent, Log, read_log
-from sentinel_core.logs.profile import Profile
+from sentinel_core.logs.log import Extent, Log, numpy_dtype, read_log
+from sentinel_core.logs.profile import Profile, Sampler, make_profile
 from sentinel_core.v1 import log_pb2
 
 _SEGMENT_BYTES = MIB
@@ -31,8 +33,36 @@ class Label:
 
 @dataclass(frozen=True, repr=False)
 class Entry:
+    """One image. `embeddings`, by fingerprint, are those that its prompt has in place of text."""
+
     label: Label
     log: Log
+    embeddings: Mapping[str, bytes] = field(default_factory=dict)
+
+    @classmethod
+    def prompt_only(cls, label: Label, embeddings: Mapping[str, bytes] | None = None) -> "Entry":
+        """An entry without a trajectory, which an audit runs again from its prompt."""
+        profile = label.profile.head(0)
+        nothing = np.empty((0, *profile.shape), numpy_dtype(profile.dtype))
+        return cls(replace(label, profile=profile), Log(nothing, nothing), embeddings or {})
+
+
+def profile_without_calls(
+    prediction_type: str = "epsilon",
+    shape: tuple[int, ...] = (1,),
+    dtype: str = "float32",
+    sampler: Sampler | None = None,
+) -> Profile:
+    """For a prompt-only entry. The defaults stand for what is not known."""
+    return make_profile(
+        prediction_type=prediction_type,
+        timestep=[],
+        alpha=[],
+        sigma=[],
+        shape=shape,
+        dtype=dtype,
+        sampler=sampler,
+    )
 
 
 def file_content(entry: Entry, key: bytes, context: bytes) -> list[bytes]:

@@ -13,7 +13,7 @@ from safetensors.numpy import save
 from sentinel_core.errors import InputError
 from sentinel_core.files import PathLike, write_atomically
 from sentinel_core.limits import LIMITS
-from sentinel_core.logs.log import Extent, Log, numpy_dtype
+from sentinel_core.logs.log import Array, Extent, Log, numpy_dtype
 from sentinel_core.logs.profile import Profile, make_profile
 
 FORMAT = "sentinel-trajectories/1"
@@ -50,8 +50,7 @@ class TrajectoryFile:
             if extent.condition and "condition" in self._names:
                 arrays["condition"] = self._file.get_slice("condition")[row].astype(np.float32)
             for name, array in arrays.items():
-                # Seven times as fast as numpy's test of half-precision values.
-                if not math.isfinite(cast(float, numkong.dot(array.ravel(), array.ravel()))):
+                if not is_finite(array):
                     raise InputError(f"{self.path}: row {row} of `{name}` holds NaN or infinity")
             yield Log(**arrays)
 
@@ -99,6 +98,12 @@ class TrajectoryFile:
         )
         profile.require_window()
         return profile
+
+
+def is_finite(array: Array) -> bool:
+    # Seven times as fast as numpy's test of half-precision values.
+    values = array.ravel()
+    return math.isfinite(cast(float, numkong.dot(values, values)))
 
 
 def write_trajectory_file(path: PathLike, profile: Profile, logs: Sequence[Log]) -> None:
