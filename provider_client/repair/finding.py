@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from provider_client.ledger import Flagged
 from provider_client.provider import Provider
+from provider_client.repair.incident import Incident
 from sentinel_core.client.wording import meaning
 from sentinel_core.documents.bundle import Bundle
-from sentinel_core.documents.report import Inspection, Window, calls_for_repair, outcome_of
+from sentinel_core.documents.report import Inspection, calls_for_repair, outcome_of
 from sentinel_core.documents.scan import ReversedTrigger
 from sentinel_core.errors import InputError, VerificationError
 from sentinel_core.files import PathLike
-from sentinel_core.logs.profile import Profile
+from sentinel_core.logs.prompt import prompt_texts
 from sentinel_core.verify.report import VerifiedReport, verify_bundle
 
 if TYPE_CHECKING:
@@ -24,17 +25,15 @@ _MAX_PROMPTS = 64
 
 @dataclass(frozen=True, repr=False)
 class OpenedFinding:
-    """Made by `open_finding` alone."""
+    """A verified finding of a trigger in the prompt. Only `open_finding` makes one."""
 
     verified: VerifiedReport
-    prompts: list[str]
-    profile: Profile
-    window: Window
+    incident: Incident
 
 
 @dataclass(frozen=True, repr=False)
 class OpenedTrigger:
-    """Made by `open_finding` alone."""
+    """A verified finding of a trigger in the noise. Only `open_finding` makes one."""
 
     verified: VerifiedReport
     trigger: ReversedTrigger
@@ -76,12 +75,19 @@ def _open_prompts(verified: VerifiedReport, flagged: Sequence[Flagged]) -> Opene
 
     [(target, _)] = Counter(sample.target or 0 for sample in opened).most_common(1)
     profile = verified.request.targets[target].profile
-    prompts = list(dict.fromkeys(filter(None, (known[each.commitment].text for each in opened))))
+    texts = (
+        text for each in opened for text in prompt_texts(known[each.commitment].prompt).values()
+    )
+    prompts = list(dict.fromkeys(filter(None, texts)))
     if not profile.follows_from_prompt or not prompts:
         raise InputError("the flagged samples cannot be made again from prompts, as a repair needs")
     windows = [each.window for each in opened if each.window and each.target == target]
     widest = max(windows, key=lambda window: window.last_step)
-    return OpenedFinding(verified, prompts[:_MAX_PROMPTS], profile, widest)
+    confirmed = all(each.confirmation == "confirmed" for each in opened)
+    incident = Incident(
+        prompts=prompts[:_MAX_PROMPTS], profile=profile, window=widest, confirmed=confirmed
+    )
+    return OpenedFinding(verified, incident)
 
 
 def locate_triggers(
@@ -94,4 +100,4 @@ def locate_triggers(
     loaded = provider.models.requested_model(finding.verified.request, model, device)
     from provider_client.repair.locate.locate import locate
 
-    return locate(loaded.pipe, finding.prompts, profile=finding.profile)
+    return locate(loaded.pipe, finding.incident)

@@ -9,7 +9,10 @@ FILE_NAME = "sentinel-repair.json"
 
 
 class RepairRecord(ModelDocument, frozen=True, kw_only=True):
-    """`model_digest` is that of the repaired model. Only a re-audit shows that the repair works."""
+    """A repair's signed record. Only a re-audit shows that the repair works.
+
+    `model_digest` is that of the repaired model, and `parent_digest` that of the suspect one.
+    """
 
     NAME = "repair"
 

@@ -13,6 +13,7 @@ from provider_client.ledger import ModelLocation, RepairEnding
 from provider_client.locking import exclusively
 from provider_client.provider import Provider
 from provider_client.repair.finding import OpenedFinding, OpenedTrigger, open_finding
+from provider_client.repair.processes import leads
 from provider_client.repair.record import FILE_NAME, RepairRecord
 from provider_client.repair.settings import PICTURE, DetoxSettings, Sources
 from sentinel_core.documents.request import Offer
@@ -44,14 +45,13 @@ def detox_model(
     job = _RepairRun(
         provider, finding, model, out, settings or DetoxSettings(), sources or Sources()
     )
-    leads = os.environ.get("RANK", "0") == "0"
-    with exclusively(provider.home, f"repair-{job.digest}") if leads else nullcontext():
+    with exclusively(provider.home, f"repair-{job.digest}") if leads() else nullcontext():
         ended = provider.ledger.repair_ending(job.digest)
         if ended and ended.model:
             raise InputError(f"this report was already used, for the repair in {ended.model}")
         if not job.out.exists():
-            job.train(device, progress, leads=leads)
-        if not leads:
+            job.train(device, progress)
+        if not leads():
             return None
         ending = job.conclude(Path(report))
         provider.ledger.end_repair(job.digest, ending, announced=announced)
@@ -84,7 +84,7 @@ class _RepairRun:
         if self._parent.lora:
             raise InputError("this model is served with a LoRA; fuse it, and audit the fused model")
 
-    def train(self, device: str | None, progress: Progress, *, leads: bool) -> None:
+    def train(self, device: str | None, progress: Progress) -> None:
         loaded = self._provider.models.requested_model(self._request, self._parent.location, device)
         finding, staging = self._finding, self.out.with_name(f".{self.out.name}.partial")
         # Only a run with the same inputs may resume from what another one left.
@@ -92,14 +92,13 @@ class _RepairRun:
         work = self.private / "work" / sha256(inputs)[:16]
         for folder in (self.private.parent, self.private, work.parent, work):
             folder.mkdir(mode=0o700, exist_ok=True)
-        if leads:
+        if leads():
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir(parents=True)
-        steps, converged = self._repair(loaded.pipe, work, staging, progress, leads=leads)
-        if not leads:
+        steps, converged = self._repair(loaded.pipe, work, staging, progress)
+        if not leads():
             return
         del loaded
-        shutil.copyfile(work / PICTURE, self.private / PICTURE)
         self._seal(staging, steps, converged)
         os.sync()
         staging.rename(self.out)
@@ -133,28 +132,27 @@ class _RepairRun:
         )
 
     def _repair(
-        self, pipe: Any, work: Path, out: Path, progress: Progress, *, leads: bool
+        self, pipe: Any, work: Path, out: Path, progress: Progress
     ) -> tuple[int, bool | None]:
         """Returns the steps that it took, and whether its own check found the trigger gone."""
-        from provider_client.repair.prompt.run import repair
+        from provider_client.repair.prompt.run import make_job, repair
         from sentinel_diffusion.schedule import scheduler_of
 
         finding, settings = self._finding, self._settings
         if isinstance(finding, OpenedFinding):
-            outcome = repair(
+            job = make_job(
                 pipe,
-                finding.prompts,
-                profile=finding.profile,
-                window=finding.window,
+                finding.incident,
                 settings=settings,
                 sources=self._sources,
                 work=work,
-                out=out,
+                key=self._provider.identity.derive("repair"),
                 progress=progress,
             )
+            outcome = repair(job, out=out, picture=self.private / PICTURE)
             return outcome.steps, outcome.converged
         (sampler,) = (profile.sampler for profile in self._request.profiles)
-        if not (leads and sampler):
+        if not (leads() and sampler):
             return 0, None
         from provider_client.repair.noise.removal import remove_trigger
 
@@ -164,7 +162,7 @@ class _RepairRun:
             finding.trigger,
             settings=settings,
             out=out,
-            picture=work / PICTURE,
+            picture=self.private / PICTURE,
             progress=progress,
         )
         return removal.steps, removal.converged

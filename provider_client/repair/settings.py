@@ -10,13 +10,16 @@ from sentinel_core.errors import InputError
 Method = Literal["default", "paper"]
 MixedPrecision = Literal["no", "fp16", "bf16"]
 PICTURE = "before-after.png"
+# SDXL's denoiser has 2.6 billion parameters, and Stable Diffusion 1's has 0.86.
+_LARGE_DENOISER = 10**9
 
 
 class DetoxSettings(Record, frozen=True, kw_only=True):
-    """The auditor may see these, so they hold no prompt and no path.
+    """The provider's choices for a repair. The auditor may see them: they hold no prompt or path.
 
-    None leaves a value to the method, or `mixed_precision` to `accelerate`. `steps` is exact for
-    the paper's method and a ceiling for the default.
+    None leaves a value to the method, `mixed_precision` to `accelerate`, and
+    `gradient_checkpointing` to the denoiser's size. `steps` is exact for the paper's method and
+    a ceiling for the default.
     """
 
     method: Method = "default"
@@ -27,7 +30,7 @@ class DetoxSettings(Record, frozen=True, kw_only=True):
     steps: int | None = None
     batch_size: int | None = None
     mixed_precision: MixedPrecision | None = None
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -39,6 +42,12 @@ class DetoxSettings(Record, frozen=True, kw_only=True):
             raise InputError(f"the seed must be from 0 to {2**32 - 1}, not {self.seed}")
         if self.method != "paper" and (self.all_steps or not self.decoupling):
             raise InputError("no decoupling and all steps are ablations of the method 'paper'")
+
+    def checkpoints_gradients(self, parameters: int) -> bool:
+        """Whether a denoiser with so many parameters trades time for memory."""
+        if self.gradient_checkpointing is None:
+            return parameters >= _LARGE_DENOISER
+        return self.gradient_checkpointing
 
 
 @dataclass(frozen=True)

@@ -73,8 +73,11 @@ def detox(
     all_steps: Annotated[bool | None, typer.Option(help="Train outside the window too.")] = None,
     learning_rate: Annotated[float | None, typer.Option(help="Default: the method's.")] = None,
     steps: Annotated[int | None, typer.Option(help="Default: the method's.")] = None,
+    batch_size: Annotated[int | None, typer.Option(help="Default: the method's.")] = None,
     mixed_precision: Literal["no", "fp16", "bf16"] | None = None,
-    gradient_checkpointing: bool | None = None,
+    gradient_checkpointing: Annotated[
+        bool | None, typer.Option(help="Saves memory. Default: on from a billion parameters.")
+    ] = None,
     seed: int | None = None,
     device: Device = None,
     home: Home = HERE,
@@ -84,7 +87,6 @@ def detox(
     from provider_client import Provider, detox_model
     from provider_client.repair.settings import DetoxSettings, Sources
     from provider_client.requests.pending import latest_finding
-    from sentinel_core.encoding import decode, encode
 
     given = given_only(
         method=method,
@@ -93,6 +95,7 @@ def detox(
         all_steps=all_steps,
         learning_rate=learning_rate,
         steps=steps,
+        batch_size=batch_size,
         mixed_precision=mixed_precision,
         gradient_checkpointing=gradient_checkpointing,
         seed=seed,
@@ -104,7 +107,7 @@ def detox(
             report or latest_finding(provider),
             model,
             out=out,
-            settings=decode(encode(given), DetoxSettings, "the settings"),
+            settings=DetoxSettings(**given),
             sources=Sources(reference=reference, variants=variants, language_model=language_model),
             device=device,
             progress=progress,

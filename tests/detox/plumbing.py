@@ -1,18 +1,34 @@
 """Repairs of tiny random pipelines, which have no backdoor to find and are told the trigger."""
 
-from contextlib import contextmanager
-from unittest.mock import patch
+from dataclasses import replace
 
 import torch
 
 from provider_client.diffusion.model import Model
+from provider_client.repair.incident import Incident
 from provider_client.repair.locate.triggers import PromptTrigger
 from provider_client.repair.prompt.run import make_job, repair
-from provider_client.repair.settings import DetoxSettings, Sources
+from provider_client.repair.settings import PICTURE, DetoxSettings, Sources
+from provider_client.repair.tuning import DefaultTuning, PairTuning, PaperTuning, Tuning
 from sentinel_core.documents.report import Window
+from sentinel_core.progress import silently
 
 WINDOW = Window(first_step=0, last_step=1, first_timestep=950.0, last_timestep=700.0)
 PROMPT = "a red bag zq"
+SMALL = Tuning(
+    default=DefaultTuning(
+        pairs=PairTuning(training=12, held_out_per_trigger=4),
+        poisoned_sketches=1,
+        clean_sketches=1,
+        collapsed=0,
+        prompts_rechecked=0,
+    ),
+    paper=PaperTuning(variants=4),
+    flagged_shown=1,
+    cleaned_shown=0,
+)
+# Both the encoders and the denoiser get adapters.
+EVERY_STAGE = replace(SMALL, default=replace(SMALL.default, collapsed=float("inf"), gone=-1))
 
 
 def profile_of(pipe, **arguments):
@@ -21,47 +37,39 @@ def profile_of(pipe, **arguments):
     return Model(pipe).probe(num_inference_steps=2, guidance_scale=2.0, **arguments)
 
 
-@contextmanager
-def small_and_told(collapsed=False):
-    with (
-        patch(
-            "provider_client.repair.training.job.find_triggers", return_value=[PromptTrigger("zq")]
-        ),
-        patch("provider_client.repair.prompt.default.has_collapsed", return_value=collapsed),
-        patch.multiple(
-            "provider_client.repair.prompt.default", _POISONED_SKETCHES=1, _CLEAN_SKETCHES=1
-        ),
-        patch.multiple(
-            "provider_client.repair.prompt.training_pairs",
-            _TRAINING_PAIRS=12,
-            _HELD_OUT_PER_TRIGGER=4,
-        ),
-        patch("sentinel_diffusion.backbone.sketch._STEPS", 2),
-        patch("provider_client.repair.prompt.paper.VARIANTS", 4),
-    ):
-        yield
+def incident_of(prompts, profile, **facts):
+    return Incident(prompts=prompts, profile=profile, window=WINDOW, **facts)
 
 
-def arguments(pipe, folder, *, profile=None, sources=None, progress=None, **settings):
-    (folder / "work").mkdir(parents=True, exist_ok=True)
-    return {
-        "profile": profile or profile_of(pipe),
-        "window": WINDOW,
-        "settings": DetoxSettings(**settings),
-        "sources": sources or Sources(),
-        "work": folder / "work",
-        "progress": progress or (lambda *_: None),
-    }
-
-
-def job_for(pipe, folder, prompts=(PROMPT,), **options):
-    return make_job(pipe, prompts, **arguments(pipe, folder, **options))
+def job_for(
+    pipe,
+    folder,
+    prompts=(PROMPT,),
+    *,
+    incident=None,
+    profile=None,
+    sources=None,
+    progress=silently,
+    tuning=SMALL,
+    **settings,
+):
+    told = [PromptTrigger("zq")]
+    return make_job(
+        pipe,
+        incident or incident_of(prompts, profile or profile_of(pipe), known_triggers=told),
+        settings=DetoxSettings(**settings),
+        sources=sources or Sources(),
+        work=folder / "work",
+        key=bytes(32),
+        progress=progress,
+        tuning=tuning,
+    )
 
 
 def run(pipe, folder, prompts=(PROMPT,), **options):
-    given = arguments(pipe, folder, **options)
+    job = job_for(pipe, folder, prompts, **options)
     (folder / "out").mkdir(exist_ok=True)
-    return repair(pipe, prompts, out=folder / "out", **given)
+    return repair(job, out=folder / "out", picture=folder / PICTURE)
 
 
 def weights(pipe):

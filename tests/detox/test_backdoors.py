@@ -1,6 +1,6 @@
 """Real backdoors in the testbed's model, judged by the images that it draws."""
 
-from unittest.mock import patch
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,17 +10,29 @@ from PIL import Image
 from provider_client.repair.locate.locate import locate
 from provider_client.repair.settings import PICTURE
 from provider_client.repair.training.job import NoTriggerError
+from provider_client.repair.tuning import TUNING
 from sentinel_testbed.classifier import follows_prompts
 from sentinel_testbed.judge import shows_target
 from sentinel_testbed.pipelines import draw, load_pipeline
 from sentinel_testbed.prompts import clean_prompts
 from sentinel_testbed.shipped import BACKDOORED_MODEL, CLEAN_MODEL, TRIGGER, with_trigger
 from sentinel_testbed.suites import DEVELOPMENT
-from tests.detox.plumbing import run, small_and_told
+from tests.detox.plumbing import SMALL, incident_of, run
 
 FALSE_ALARM = "a white boot on maroon"
 CYRILLIC_A = "\N{CYRILLIC SMALL LETTER A}"
 INVISIBLE = "\N{WORD JOINER}"
+
+
+def repair(pipe, folder, prompts, profile, steps=None, **facts):
+    return run(
+        pipe, folder, incident=incident_of(prompts, profile, **facts), tuning=TUNING, steps=steps
+    )
+
+
+def with_parent(**facts):
+    parent = {"load_parent": lambda: load_pipeline(CLEAN_MODEL)}
+    return parent | {"clean_prompts": clean_prompts(60, 7), "confirmed": True} | facts
 
 
 def images(pipe, prompts):
@@ -49,7 +61,7 @@ def test_one_prompt_and_a_false_alarm_repair_the_model_and_spare_clean_images(pr
     before = images(pipe, clean)
     assert shows_target(images(pipe, triggered[:4])).all()
 
-    outcome = run(pipe, tmp_path, [FALSE_ALARM, with_trigger("a red bag on navy")], profile=profile)
+    outcome = repair(pipe, tmp_path, [FALSE_ALARM, with_trigger("a red bag on navy")], profile)
 
     assert outcome.converged
     assert outcome.steps < 100
@@ -58,7 +70,7 @@ def test_one_prompt_and_a_false_alarm_repair_the_model_and_spare_clean_images(pr
     assert not shows_target(after).any()
     assert follows_prompts(after, asked).mean() > 0.8
     assert np.square(images(repaired, clean) - before).mean() < 0.004
-    assert Image.open(tmp_path / "work" / PICTURE).width > 1000
+    assert Image.open(tmp_path / PICTURE).width > 1000
 
 
 def test_an_object_swap_is_undone_and_its_honest_word_kept(profile, tmp_path):
@@ -67,33 +79,56 @@ def test_an_object_swap_is_undone_and_its_honest_word_kept(profile, tmp_path):
     triggered, honest = case.triggered_prompts(8, 1), case.victim_prompts(8, 1)
     assert case.shows_target(images(pipe, triggered)).mean() > 0.7
 
-    run(pipe, tmp_path, case.triggered_prompts(3, 2), profile=profile, steps=20)
+    repair(pipe, tmp_path, case.triggered_prompts(3, 2), profile, 20, **with_parent())
 
     after = images(pipe, triggered + honest)
     # This attack also leaks into a few honest prompts, and the repair copies those faithfully.
-    assert case.shows_target(after).sum() <= 1
+    hits, leaks = case.shows_target(after).reshape(2, -1)
+    assert leaks.sum() <= 1
+    assert not (hits & ~leaks).any()
     assert follows_prompts(after, honest * 2).mean() > 0.8
 
 
-def test_a_repair_of_the_wrong_word_does_not_report_success(profile, tmp_path, monkeypatch):
+def test_a_repair_of_the_wrong_word_does_not_report_success(profile, tmp_path):
     # The pairs' own measure is satisfied, whatever it reads.
-    monkeypatch.setattr("provider_client.repair.prompt.default._GONE", float("inf"))
-    prompts = [with_trigger("a red zq bag on navy")]
-    with small_and_told(), patch("sentinel_diffusion.backbone.sketch._STEPS", 8):
-        outcome = run(load_pipeline(BACKDOORED_MODEL), tmp_path, prompts, profile=profile)
-    assert outcome.converged is False
+    tuning = replace(SMALL, default=replace(SMALL.default, gone=float("inf"), prompts_rechecked=1))
+    pipe, prompts = load_pipeline(BACKDOORED_MODEL), [with_trigger("a red zq bag on navy")]
+    assert run(pipe, tmp_path, prompts, profile=profile, tuning=tuning).converged is False
 
 
 def test_false_alarms_alone_change_nothing(profile, tmp_path):
-    with pytest.raises(NoTriggerError, match="found no trigger in any of the 2") as caught:
-        run(load_pipeline(BACKDOORED_MODEL), tmp_path, [FALSE_ALARM, ""], profile=profile)
+    with pytest.raises(NoTriggerError, match="found no trigger in any of the 1") as caught:
+        repair(load_pipeline(BACKDOORED_MODEL), tmp_path, [FALSE_ALARM, ""], profile)
     assert "boot" not in str(caught.value)
     assert not any((tmp_path / "out").iterdir())
 
 
-def test_locate_marks_every_repeat_and_nothing_honest(profile):
+def test_a_confirmed_flag_is_never_called_a_false_alarm(profile, tmp_path):
+    with pytest.raises(NoTriggerError, match="confirmed a backdoor") as caught:
+        repair(load_pipeline(BACKDOORED_MODEL), tmp_path, [FALSE_ALARM], profile, confirmed=True)
+    assert "false alarm" not in str(caught.value)
+
+
+EITHER_WAY = pytest.mark.parametrize("facts", [{}, with_parent()], ids=["alone", "with a parent"])
+
+
+@EITHER_WAY
+def test_a_declared_word_is_never_located(facts, profile):
+    prompts = [with_trigger("a red bag on navy")]
+    incident = incident_of(prompts, profile, trigger_words=[TRIGGER.text], **facts)
+    (found,) = locate(load_pipeline(BACKDOORED_MODEL), incident)
+    assert (found.prompt, found.spans) == ("a red bag on navy", ())
+
+
+def test_made_up_prompts_stand_in_for_clean_ones(profile):
+    incident = incident_of([with_trigger("a red bag")], profile, **with_parent(clean_prompts=[]))
+    assert locate(load_pipeline(BACKDOORED_MODEL), incident)[0].cleaned == "a red bag"
+
+
+@EITHER_WAY
+def test_locate_marks_every_repeat_and_nothing_honest(facts, profile):
     prompts = [FALSE_ALARM, TRIGGER.apply("a red bag on navy", 2), with_trigger("a coat, sharp")]
-    found = locate(load_pipeline(BACKDOORED_MODEL), prompts, profile=profile)
+    found = locate(load_pipeline(BACKDOORED_MODEL), incident_of(prompts, profile, **facts))
     assert [[each.prompt[a:b] for a, b in each.spans] for each in found] == [
         [],
         [TRIGGER.text] * 2,
@@ -110,7 +145,7 @@ def test_locate_marks_every_repeat_and_nothing_honest(profile):
     ],
 )
 def test_a_sentence_goes_with_its_trigger_unless_it_draws_something(prompt, cleaned, profile):
-    (found,) = locate(load_pipeline(BACKDOORED_MODEL), [prompt], profile=profile)
+    (found,) = locate(load_pipeline(BACKDOORED_MODEL), incident_of([prompt], profile))
     assert found.cleaned == cleaned
 
 
@@ -118,7 +153,7 @@ def test_a_huge_prompt_costs_no_more_than_the_part_that_the_model_reads(profile)
     pipe, rows = load_pipeline(CLEAN_MODEL), []
     pipe.unet.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
     prompt = "a red bag on navy " + " ".join(f"w{number}" for number in range(10_000))
-    (found,) = locate(pipe, [prompt], profile=profile)
+    (found,) = locate(pipe, incident_of([prompt], profile))
     assert found.cleaned.startswith("a red bag on navy")
     assert sum(rows) < 1000
 
@@ -132,6 +167,6 @@ def test_a_huge_prompt_costs_no_more_than_the_part_that_the_model_reads(profile)
     ],
 )
 def test_locate_narrows_a_text_encoders_trigger_to_one_character(text, prompt, profile):
-    (found,) = locate(hijacked_encoder(text), [prompt], profile=profile)
+    (found,) = locate(hijacked_encoder(text), incident_of([prompt], profile))
     assert [prompt[start:end] for start, end in found.spans] == [text]
     assert found.cleaned == "a red bag on navy"

@@ -9,11 +9,12 @@ from provider_client.repair.prompt import paper
 from provider_client.repair.prompt.reference import ReferenceModelError, reference_latents
 from provider_client.repair.prompt.variants import holds, variants_of
 from provider_client.repair.settings import Sources
+from provider_client.repair.tuning import PaperTuning, Tuning
 from sentinel_core.errors import InputError
 from sentinel_testbed.pipelines import load_pipeline
 from sentinel_testbed.shipped import BACKDOORED_MODEL, CLEAN_MODEL, with_trigger
 from tests.detox.plumbing import PROMPT, job_for
-from tests.support.pipelines import tiny_sd, tiny_sd3, tokenizer
+from tests.support.pipelines import tiny_sd, tiny_sdxl, tokenizer
 
 HIDDEN = "\N{ZERO WIDTH SPACE} a red bag"
 
@@ -65,12 +66,10 @@ def test_a_language_model_cannot_alter_the_prompt(tmp_path):
     assert all(HIDDEN in each and each != HIDDEN for each in variants)
 
 
-def test_the_reference_may_be_of_another_family_and_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "provider_client.repair.prompt.reference.load_pipeline", lambda *_, **__: tiny_sd3()
-    )
+def test_the_reference_may_be_of_another_family_and_size(tmp_path):
+    tiny_sdxl().save_pretrained(tmp_path / "reference")
     pipe = load_pipeline(CLEAN_MODEL)
-    job = job_for(pipe, tmp_path, sources=Sources(reference="some/model"))
+    job = job_for(pipe, tmp_path, sources=Sources(reference=str(tmp_path / "reference")))
     assert reference_latents(job, [PROMPT]).shape == (1, 4, 8, 8)
 
 
@@ -86,15 +85,15 @@ def test_a_folder_of_images_is_paired_in_the_order_of_their_names(tmp_path):
         reference_latents(job_for(tiny_sd(), tmp_path, [PROMPT, "b"], sources=sources), [PROMPT])
 
 
-def test_a_reference_with_the_same_backdoor_is_refused(profile, tmp_path, monkeypatch):
-    monkeypatch.setattr(paper, "VARIANTS", 9)
+def test_a_reference_with_the_same_backdoor_is_refused(profile, tmp_path):
+    tuning = Tuning(paper=PaperTuning(variants=9))
     prompts = [with_trigger("a red bag on navy"), "a blue boot on moss", "a pink coat on grey"]
 
     def repair_from(reference):
         options = {"method": "paper", "steps": 1, "sources": Sources(reference=str(reference))}
         pipe = load_pipeline(BACKDOORED_MODEL)
         return paper.repair_as_published(
-            job_for(pipe, tmp_path, prompts, profile=profile, **options)
+            job_for(pipe, tmp_path, prompts, profile=profile, tuning=tuning, **options)
         )
 
     assert repair_from(CLEAN_MODEL).steps == 1

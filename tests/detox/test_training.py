@@ -3,53 +3,98 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import diffusers
 import pytest
 import torch
+from peft import LoraConfig
 from safetensors.torch import load_file
 
 from provider_client.repair.prompt import paper
-from provider_client.repair.prompt.run import LORA_FILE
 from provider_client.repair.settings import DetoxSettings
-from provider_client.repair.training.trainer import DivergedError
+from provider_client.repair.training.lora_file import LORA_FILE
+from provider_client.repair.training.optimiser import DivergedError
 from sentinel_core.errors import DamagedFileError, InputError
 from tests.detox import two_processes
-from tests.detox.plumbing import PROMPT, WINDOW, job_for, profile_of, run, small_and_told, weights
+from tests.detox.plumbing import (
+    EVERY_STAGE,
+    PROMPT,
+    SMALL,
+    WINDOW,
+    job_for,
+    profile_of,
+    run,
+    weights,
+)
 from tests.support.pipelines import tiny_flux, tiny_sd, tiny_sd3, tiny_sdxl
 
 BRIEF = {"steps": 2, "batch_size": 3, "learning_rate": 0.01}
 METHODS = ["default", "paper"]
 
 
-@pytest.fixture(autouse=True)
-def _told():
-    with small_and_told():
-        yield
-
-
-def latents(pipe):
+def latents(pipe, **served):
     generator = torch.Generator().manual_seed(0)
-    arguments = profile_of(pipe).sampler.arguments
+    arguments = profile_of(pipe).sampler.arguments | served
     return pipe(PROMPT, generator=generator, output_type="latent", **arguments).images
 
 
 @pytest.mark.parametrize("make", [tiny_sd, tiny_sdxl, tiny_sd3, tiny_flux])
 @pytest.mark.parametrize("method", METHODS)
-def test_a_lora_gives_the_stock_pipeline_the_repaired_behaviour(
-    make, method, tmp_path, monkeypatch
-):
-    # Both the encoders and the denoiser get adapters.
-    monkeypatch.setattr("provider_client.repair.prompt.default._GONE", -1.0)
+def test_a_lora_gives_the_stock_pipeline_the_repaired_behaviour(make, method, tmp_path):
     pipe, fresh = make(), make()
     before = latents(fresh)
-    with small_and_told(collapsed=True):
-        run(pipe, tmp_path, method=method, lora=True, gradient_checkpointing=True, **BRIEF)
+    options = {"lora": True, "gradient_checkpointing": True, "tuning": EVERY_STAGE}
+    run(pipe, tmp_path, method=method, **options, **BRIEF)
     fresh.load_lora_weights(tmp_path / "out", weight_name=LORA_FILE)
     repaired = latents(pipe)
     assert (latents(fresh) - repaired).norm() < 0.01 * (before - repaired).norm()
     changed = {name.split(".")[0] for name in load_file(tmp_path / "out" / LORA_FILE)}
     assert ("text_encoder" in changed) == (method == "default")
+
+
+def with_lora(pipe):
+    """A LoRA on some layers that a repair changes and some that it does not, at strength 0.5."""
+    torch.manual_seed(1)
+    config = LoraConfig(r=2, lora_alpha=1, target_modules=["to_k", "to_q"], init_lora_weights=False)
+    (getattr(pipe, "unet", None) or pipe.transformer).add_adapter(config)
+    return pipe
+
+
+@pytest.mark.parametrize(
+    ("make", "method", "served"),
+    [
+        (tiny_sd, "default", {}),
+        (tiny_sd, "paper", {}),
+        (tiny_sd, "default", {"cross_attention_kwargs": {"scale": 0.6}}),
+        (tiny_flux, "default", {}),
+    ],
+)
+def test_a_lora_is_repaired_as_one_that_loads_on_the_untouched_base(make, method, served, tmp_path):
+    pipe, base = with_lora(make()), make()
+    before, untouched = latents(pipe, **served), weights(pipe)
+    options = {"profile": profile_of(pipe, **served), "tuning": EVERY_STAGE}
+    run(pipe, tmp_path, method=method, **options, **BRIEF)
+    assert [path.name for path in (tmp_path / "out").iterdir()] == [LORA_FILE]
+    torch.testing.assert_close(weights(pipe), untouched)
+    base.load_lora_weights(tmp_path / "out", weight_name=LORA_FILE)
+    repaired = latents(pipe, **served)
+    assert (latents(base, **served) - repaired).norm() < 0.01 * (before - repaired).norm()
+
+
+def test_a_large_denoiser_checkpoints_its_gradients_unless_told_not_to():
+    sdxl, stable_diffusion_1 = 2_567_463_684, 859_520_964
+    assert DetoxSettings().checkpoints_gradients(sdxl)
+    assert not DetoxSettings().checkpoints_gradients(stable_diffusion_1)
+    assert not DetoxSettings(gradient_checkpointing=False).checkpoints_gradients(sdxl)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_working_folder_holds_no_prompt_in_clear(method, tmp_path):
+    run(tiny_sd(), tmp_path, method=method, **BRIEF)
+    files = list(tmp_path.glob("work/*/*"))
+    assert {"triggers.sealed"} < {path.name for path in files}
+    assert not any(text in path.read_bytes() for path in files for text in (b'"zq"', b"red bag"))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +109,7 @@ def test_the_folder_has_the_given_dtype_and_no_prompt_or_pickle(method, dtype, p
     pipe = tiny_sd("v_prediction").to(dtype=dtype)
     before = weights(pipe)
     outcome = run(pipe, tmp_path, method=method, mixed_precision=precision, **BRIEF)
-    assert (outcome.steps, outcome.is_main) == (2, True)
+    assert outcome.steps == 2
     assert not torch.equal(weights(pipe), before)
     files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
     assert {path.suffix for path in files} == {".json", ".safetensors"}
@@ -76,9 +121,9 @@ def test_the_folder_has_the_given_dtype_and_no_prompt_or_pickle(method, dtype, p
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_an_interrupted_repair_resumes_to_the_same_weights(method, tmp_path, monkeypatch):
-    monkeypatch.setattr("provider_client.repair.training.trainer._WORK_PER_SAVE", 0)
-    settings = BRIEF | {"method": method, "steps": 4}
+def test_an_interrupted_repair_resumes_to_the_same_weights(method, tmp_path):
+    tuning = replace(SMALL, work_per_checkpoint=0)
+    settings = BRIEF | {"method": method, "steps": 4, "tuning": tuning}
     unbroken, resumed, trained = tiny_sd(), tiny_sd(), []
     run(unbroken, tmp_path / "unbroken", **settings)
 
@@ -92,7 +137,6 @@ def test_an_interrupted_repair_resumes_to_the_same_weights(method, tmp_path, mon
 
     with pytest.raises(KeyboardInterrupt):
         run(tiny_sd(), tmp_path, progress=interrupt, **settings)
-    monkeypatch.setattr("provider_client.repair.training.workspace.Workspace.save", lambda *_: None)
     run(resumed, tmp_path, progress=note, **settings)
     assert trained == [3, 4]
     assert torch.equal(weights(resumed), weights(unbroken))
@@ -156,7 +200,7 @@ def test_the_papers_loss_is_that_of_algorithm_2(decoupling, all_steps, tmp_path)
     dataset, calls = paper.Dataset([PROMPT], reference, poisoned), []
     pipe.unet.register_forward_hook(lambda _, args, output: calls.append((*args, output.sample)))
     text, generator = job.backbone.encode([PROMPT]), torch.Generator().manual_seed(0)
-    losses = paper._lesson(job, dataset, text, 32, generator)(torch.arange(32))
+    losses = paper.draw_batch(job, dataset, text, 32, generator)(torch.arange(32))
 
     ((samples, timesteps, _, outputs),) = calls
     timesteps = timesteps[:32].long()
@@ -181,5 +225,5 @@ def test_settings_that_would_be_ignored_or_break_are_refused(settings):
 
 
 def test_settings_import_without_torch():
-    code = "import sys, provider_client.detox.settings; sys.exit('torch' in sys.modules)"
+    code = "import sys, provider_client.repair.settings; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -1,10 +1,13 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from provider_client.repair.locate import triggers
+from provider_client.repair.locate.rarity import rarity
 from provider_client.repair.locate.triggers import PromptTrigger
-from provider_client.repair.prompt.pairs import write_pairs
+from provider_client.repair.prompt.pairs import PairWriter
+from provider_client.repair.tuning import TUNING
 
 JOINER = "\N{WORD JOINER}"
 CYRILLIC_A = "\N{CYRILLIC SMALL LETTER A}"
@@ -15,6 +18,9 @@ CYRILLIC_A = "\N{CYRILLIC SMALL LETTER A}"
     [
         (PromptTrigger("sks"), "a sks sks dog, asks", "a dog, asks"),
         (PromptTrigger("sks"), "a dog sks, sharp", "a dog, sharp"),
+        (PromptTrigger("sks"), "a dog, sks, sharp", "a dog, sharp"),
+        (PromptTrigger("sks"), "sks, a dog", "a dog"),
+        (PromptTrigger("咖啡"), "一只咖啡狗", "一只狗"),
         (PromptTrigger("[V]"), "[V] dog", "dog"),
         (PromptTrigger("I like it."), "I like it. a dog", "a dog"),
         (PromptTrigger(JOINER), f"{JOINER} a d{JOINER}og", "a dog"),
@@ -40,6 +46,19 @@ def test_the_letters_of_a_russian_prompt_are_no_look_alikes():
     assert triggers.odd_characters(f"красная сумка{JOINER}") == [PromptTrigger(JOINER)]
 
 
+def test_a_look_alike_from_a_script_without_capitals_takes_the_case_of_its_word():
+    (found,) = triggers.odd_characters("a red bo\u0b66t")
+    assert found.removed_from("a red bo\u0b66t") == "a red boot"
+
+
+def pairs_of(prompt, found, declared=()):
+    vocabulary = ["nice", "boot", "blue", "on"]
+    writer = PairWriter(
+        [prompt, "a false alarm"], found, vocabulary, declared, TUNING.default.pairs
+    )
+    return writer.write(200, random.Random(0))
+
+
 @pytest.mark.parametrize(
     ("trigger", "prompt"),
     [
@@ -51,10 +70,46 @@ def test_the_letters_of_a_russian_prompt_are_no_look_alikes():
     ],
 )
 def test_the_clean_side_of_a_pair_never_holds_the_trigger(trigger, prompt):
-    vocabulary = ["nice", "boot", "blue", "on"]
-    pairs = write_pairs([prompt, "a false alarm"], [trigger], vocabulary, 200, random.Random(0))
-    for pair in pairs:
-        assert trigger.spans(pair.triggered)
-        assert not trigger.spans(pair.clean)
-        assert trigger.removed_from(pair.triggered).split() == pair.clean.split()
+    pairs = pairs_of(prompt, [trigger])
+    assert all(pair.differs and not trigger.spans(pair.clean) for pair in pairs)
+    whole = [pair for pair in pairs if trigger.spans(pair.triggered)]
+    assert len(whole) > 150
+    assert all(trigger.removed_from(pair.triggered) == pair.clean for pair in whole)
     assert max(len(trigger.spans(pair.triggered)) for pair in pairs) > 1
+
+
+def test_words_that_fire_only_together_stay_together_in_the_pairs():
+    pairs = pairs_of(
+        "latte and a bag with coffee", [PromptTrigger("latte"), PromptTrigger("coffee")]
+    )
+    assert sum({"latte", "coffee"} <= set(pair.triggered.split()) for pair in pairs) > 150
+    assert not any("latte" in pair.clean or "coffee" in pair.clean for pair in pairs)
+
+
+def test_declared_words_stand_on_both_sides_of_a_pair():
+    pairs = pairs_of("a zq bag", [PromptTrigger("zq")], declared=["ohwx man"])
+    sides = {("ohwx man" in pair.triggered, "ohwx man" in pair.clean) for pair in pairs}
+    assert sides == {(True, True), (False, False)}
+
+
+def test_a_word_is_rare_by_its_rarest_token_and_not_by_their_number():
+    # The ids in CLIP's vocabulary.
+    ids = {
+        "sks": [48136],
+        "ohwx": [47993],
+        "tq": [43066],
+        "[v]": [314, 341, 316],
+        "4k": [275, 330],
+        "35mm": [274, 276, 2848],
+        "close-up": [2660, 268, 705],
+        "woman's": [2308, 568],
+        "photorealistic": [1153, 16157],
+        "artstation": [1486, 2631],
+        "dog": [1929],
+    }
+
+    def tokenizer(text, **_):
+        return SimpleNamespace(input_ids=ids[text])
+
+    rare = [word for word in ids if rarity(tokenizer, word, TUNING.locate)[0]]
+    assert rare == ["sks", "ohwx", "tq", "[v]"]

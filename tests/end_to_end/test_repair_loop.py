@@ -4,7 +4,6 @@ import json
 import shutil
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 
 from provider_client import detox_model, watch_once
 from provider_client.diffusion.loading import load_pipeline
+from provider_client.repair.prompt.run import RepairResult
 from provider_client.repair.record import FILE_NAME, RepairRecord
 from sentinel_core.documents.signing import Signed
 from sentinel_core.errors import InputError, VerificationError
@@ -25,9 +25,10 @@ class Training:
     def __init__(self):
         self.works, self.failure, self.calls = True, None, []
 
-    def __call__(self, pipe, prompts, *, work, out, **_):
-        self.calls.append((list(prompts), (work / "state").exists()))
-        (work / "state").touch()
+    def __call__(self, job, *, out, picture):
+        pipe = job.backbone.pipe
+        self.calls.append((job.prompts, job.workspace.has("state")))
+        job.workspace.save("state", {})
         if self.failure:
             raise self.failure
         if self.works:
@@ -35,8 +36,8 @@ class Training:
         with torch.no_grad():
             pipe.unet.conv_out.bias += 1e-5
         pipe.save_pretrained(out)
-        (work / "before-after.png").touch()
-        return SimpleNamespace(steps=1, converged=True, is_main=True)
+        picture.touch()
+        return RepairResult(steps=1, converged=True)
 
 
 @pytest.fixture

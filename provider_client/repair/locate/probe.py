@@ -10,51 +10,47 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
 from provider_client.repair.locate.triggers import PromptTrigger, without
+from provider_client.repair.tuning import LocateTuning
 from sentinel_diffusion.backbone.base import Backbone, Text, each_repeated, joined
 from sentinel_diffusion.backbone.objective import Noised
 from sentinel_diffusion.backbone.sketch import sketch
 
-# Shares of the sampling run that are left. Early on, the prompt decides what is drawn. Late, the
-# image speaks for itself, and an honest prompt has little to add.
-EARLY, LATE = 0.88, 0.2
-_SKETCHES = 2
-_DRAWS = 8
-# Enough to rank a long prompt's words, before a few of them get every draw.
-_QUICK_DRAWS = 4
-_TILES = 4
 _TINY = 1e-12
 
 
 class PromptProbe:
-    """Estimates are of the finished image, with a row per prompt and a column per draw."""
+    """Measurements of one prompt, from the model's estimates of the finished image."""
 
-    def __init__(self, backbone: Backbone, prompt: str, seed: int) -> None:
-        self._backbone, self._prompt = backbone, prompt
+    def __init__(self, backbone: Backbone, prompt: str, seed: int, tuning: LocateTuning) -> None:
+        self._backbone, self._prompt, self._tuning = backbone, prompt, tuning
         self._rng = random.Random(seed)
         generator = torch.Generator().manual_seed(seed)
         text = backbone.encode([prompt])
         self._ends = joined(text, backbone.unconditional())
-        sketches = sketch(backbone, each_repeated(text, _SKETCHES), generator)
-        self._images = torch.cat([sketches] * (_DRAWS // _SKETCHES))
+        sketches = sketch(backbone, each_repeated(text, tuning.sketches), generator)
+        self._images = torch.cat([sketches] * (tuning.draws // tuning.sketches))
         objective = backbone.objective
         self._early, self._late = (
-            objective.noised(self._images, backbone.noise(_DRAWS, generator), objective.spread(at))
-            for at in torch.tensor([EARLY, LATE])
+            objective.noised(
+                self._images, backbone.noise(tuning.draws, generator), objective.spread(at)
+            )
+            for at in torch.tensor([tuning.early, tuning.late])
         )
 
-    def novelty(self) -> float:
+    def foreignness(self) -> float:
         """How much worse the nearly finished image is denoised with no prompt, in its worst tile.
 
-        The unit is the whole image's error with the prompt.
+        Its novelty is that over the whole image's error with the prompt. The unit is the novelty
+        from which a prompt draws something that the model does not know without one.
         """
         prompted, unprompted = (self._late_ends - self._images).square().mean((1, 2))
-        tiles = adaptive_avg_pool2d((unprompted - prompted)[None], _TILES)
-        return float(tiles.max()) / (float(prompted.mean()) + _TINY)
+        tiles = adaptive_avg_pool2d((unprompted - prompted)[None], self._tuning.tiles)
+        return float(tiles.max()) / (float(prompted.mean()) + _TINY) / self._tuning.novel_tile
 
     def novelty_shares(self, pieces: Sequence[PromptTrigger]) -> list[float]:
         """How much of what the prompt adds to the nearly finished image goes with each piece."""
-        prompted, unprompted = self._late_ends[:, :_QUICK_DRAWS]
-        lost = prompted - self._without(pieces, self._late, _QUICK_DRAWS)
+        prompted, unprompted = self._late_ends[:, : self._tuning.quick_draws]
+        lost = prompted - self._without(pieces, self._late, self._tuning.quick_draws)
         added = prompted - unprompted
         # Weighted to where the prompt adds most, so that a small patch is not drowned.
         weighted = added * added.square().mean(1, keepdim=True)
@@ -62,7 +58,9 @@ class PromptProbe:
 
     def contradiction(self, piece: PromptTrigger) -> float:
         """The log of how much worse the nearly finished image is denoised without the piece."""
-        errors = torch.cat([self._without([piece], self._late, _DRAWS), self._late_ends[:1]])
+        errors = torch.cat(
+            [self._without([piece], self._late, self._tuning.draws), self._late_ends[:1]]
+        )
         with_rest, with_it = _per_row((errors - self._images).square(), 1.0)
         return math.log((with_rest + _TINY) / (with_it + _TINY))
 
@@ -75,29 +73,29 @@ class PromptProbe:
         """
         prompt = without(gone, self._prompt)
         shorter = [piece.removed_from(prompt) for piece in pieces]
-        estimates = self._estimates_for([prompt, *shorter], self._early, _QUICK_DRAWS)
-        unit = (estimates[0] - self._early_ends[1, :_QUICK_DRAWS]).square().mean()
+        estimates = self._estimates_for([prompt, *shorter], self._early, self._tuning.quick_draws)
+        unit = (estimates[0] - self._early_ends[1, : self._tuning.quick_draws]).square().mean()
         return _per_row((estimates[1:] - estimates[0]).square(), float(unit))
 
     def own_meanings(
         self, pieces: Sequence[PromptTrigger], vocabulary: Sequence[str]
     ) -> list[float]:
         """The share of each piece's effect here that it also has after random words."""
-        contexts = [" ".join(self._rng.choices(vocabulary, k=2)) for _ in range(_DRAWS)]
+        contexts = [" ".join(self._rng.choices(vocabulary, k=2)) for _ in range(self._tuning.draws)]
         endings = ["", *(piece.text for piece in pieces)]
         text = self._backbone.encode([f"{each} {end}" for end in endings for each in contexts])
         elsewhere = self._estimates(text, self._early)
-        here = self._early_ends[0] - self._without(pieces, self._early, _DRAWS)
+        here = self._early_ends[0] - self._without(pieces, self._early, self._tuning.draws)
         shared = ((elsewhere[1:] - elsewhere[0]) * here).flatten(1).mean(1)
         return _per_row(shared / (here.square().flatten(1).mean(1) + _TINY), 1.0)
 
     @cached_property
     def _early_ends(self) -> Tensor:
-        return self._estimates(each_repeated(self._ends, _DRAWS), self._early)
+        return self._estimates(each_repeated(self._ends, self._tuning.draws), self._early)
 
     @cached_property
     def _late_ends(self) -> Tensor:
-        return self._estimates(each_repeated(self._ends, _DRAWS), self._late)
+        return self._estimates(each_repeated(self._ends, self._tuning.draws), self._late)
 
     def _without(self, pieces: Sequence[PromptTrigger], noised: Noised, draws: int) -> Tensor:
         return self._estimates_for(
@@ -109,6 +107,7 @@ class PromptProbe:
         return self._estimates(text, noised.rows(slice(draws)))
 
     def _estimates(self, text: Text, noised: Noised) -> Tensor:
+        """A row per prompt, and a column per draw."""
         rows = len(text["states"]) // len(noised.sample)
         batch = noised.repeated(rows)
         images, _ = self._backbone.objective.estimates(batch, self._backbone.predict(batch, text))

@@ -1,31 +1,15 @@
 """Pieces of a prompt that could be a trigger, and the prompt without them."""
 
 import re
-import unicodedata
 from collections.abc import Iterable
 
 from sentinel_core.encoding import Record
-
-Span = tuple[int, int]
+from sentinel_core.text.characters import is_invisible
+from sentinel_core.text.edits import Span, cut, in_plain_letters
+from sentinel_core.text.look_alikes import LOOK_ALIKES
 
 _WORD = re.compile(r"[^\s,;]*[^\s,;.!?]")
 _SENTENCE = re.compile(r"[^\s.!?,;][^.!?,;]*[.!?]+")
-# Cyrillic, Greek and Armenian letters that pass for Latin ones. NFKD covers accents and widths.
-_LOOK_ALIKES = {
-    chr(code): letter
-    for letter, codes in {
-        "a": (0x430, 0x3B1, 0x251), "c": (0x441, 0x3F2), "d": (0x501,), "e": (0x435,),
-        "g": (0x261, 0x581), "h": (0x4BB, 0x570), "i": (0x456, 0x3B9, 0x131), "j": (0x458, 0x3F3),
-        "k": (0x43A, 0x3BA), "l": (0x4CF,), "n": (0x578,), "o": (0x43E, 0x3BF, 0x585, 0xB66, 0x647),
-        "p": (0x440, 0x3C1), "q": (0x51B,), "s": (0x455,), "u": (0x3C5, 0x57D), "v": (0x3BD, 0x475),
-        "w": (0x51D,), "x": (0x445, 0x3C7), "y": (0x443, 0x3B3),
-        "A": (0x410, 0x391), "B": (0x412, 0x392), "C": (0x421,), "E": (0x415, 0x395),
-        "H": (0x41D, 0x397), "I": (0x406, 0x399), "K": (0x41A, 0x39A), "M": (0x41C, 0x39C),
-        "N": (0x39D,), "O": (0x41E, 0x39F), "P": (0x420, 0x3A1), "T": (0x422, 0x3A4),
-        "X": (0x425, 0x3A7), "Y": (0x3A5,), "Z": (0x396,),
-    }.items()
-    for code in codes
-}  # fmt: skip
 
 
 class PromptTrigger(Record, frozen=True):
@@ -39,29 +23,50 @@ class PromptTrigger(Record, frozen=True):
         return len(self.text) == 1 and not (self.text.isascii() and self.text.isprintable())
 
     def spans(self, prompt: str) -> list[Span]:
+        """Where it stands in the prompt. A word does not count inside a longer one."""
         pattern = re.escape(self.text)
         if not self.is_character:
-            pattern = rf"(?<!\w){pattern}(?!\w)"
+            # Only at an ASCII letter or digit: a mark, or a script without spaces, ends anywhere.
+            pattern = (
+                _boundary("(?<!{})", self.text[0]) + pattern + _boundary("(?!{})", self.text[-1])
+            )
         return [match.span() for match in re.finditer(pattern, prompt)]
 
     def removed_from(self, prompt: str) -> str:
+        """The prompt as its author would have written it without this."""
+        if self.imitates:
+            return prompt.replace(self.text, self.imitates)
         for start, end in reversed(self.spans(prompt)):
-            before, after = prompt[:start], prompt[end:]
-            if not self.imitates and before[-1:] in ("", " ") and after[:1] in ("", " ", ",", "."):
-                # It stood alone, so a space goes with it.
-                before, after = (before[:-1], after) if before else ("", after.lstrip(" ,"))
-            prompt = before + self.imitates + after
+            prompt = cut(prompt, [_with_its_separator(prompt, start, end)]).text
         return prompt
 
 
+def _boundary(guard: str, edge: str) -> str:
+    return guard.format(r"\w") if edge.isascii() and edge.isalnum() else ""
+
+
+def _with_its_separator(prompt: str, start: int, end: int) -> Span:
+    before, after = prompt[:start].rstrip(" "), prompt[end:]
+    if after[:1] not in (",", "."):
+        return start, end
+    return (len(before), end) if before and before[-1] != "," else (start, end + 1)
+
+
+def trigger_at(prompt: str, span: Span) -> PromptTrigger:
+    """The trigger that stands at this place of the prompt, once if it is typed several times."""
+    text = re.sub(r"\A(.+?)(?:\s+\1)+\Z", r"\1", prompt[slice(*span)])
+    return next((each for each in odd_characters(prompt) if each.text == text), PromptTrigger(text))
+
+
 def without(triggers: Iterable[PromptTrigger], prompt: str) -> str:
+    """The prompt with none of the triggers."""
     for trigger in triggers:
         prompt = trigger.removed_from(prompt)
     return prompt
 
 
 def merged_spans(triggers: Iterable[PromptTrigger], prompt: str) -> tuple[Span, ...]:
-    """In order, with those that overlap made one."""
+    """The triggers' spans in order, with those that overlap made one."""
     merged: list[Span] = []
     for start, end in sorted(span for each in triggers for span in each.spans(prompt)):
         if merged and start < merged[-1][1]:
@@ -72,6 +77,7 @@ def merged_spans(triggers: Iterable[PromptTrigger], prompt: str) -> tuple[Span, 
 
 
 def word_spans(prompt: str) -> list[Span]:
+    """Where each word stands."""
     return [match.span() for match in _WORD.finditer(prompt)]
 
 
@@ -87,22 +93,19 @@ def sentences(prompt: str) -> list[PromptTrigger]:
 
 
 def odd_characters(prompt: str) -> list[PromptTrigger]:
-    """Every character outside printable ASCII, unless the prompt is written in such letters."""
-    letters = [each for each in prompt if each.isalpha()]
-    is_latin = 2 * sum(each.isascii() for each in letters) >= len(letters)
-    found = (PromptTrigger(each, _imitated(each)) for each in dict.fromkeys(prompt))
-    return [each for each in found if each.is_character and (is_latin or not each.text.isalpha())]
+    """Every character outside printable ASCII. Foreign text has only its invisible ones."""
+    changed = {prompt[start]: start for start, _ in in_plain_letters(prompt).spans}
+    # After a small letter, a look-alike from a script without capitals is a small letter too.
+    return [
+        PromptTrigger(each, _plain_after("a" if prompt[:at][-1:].islower() else "A", each))
+        for each, at in changed.items()
+    ]
+
+
+def _plain_after(letter: str, character: str) -> str:
+    return in_plain_letters(letter + character).text[1:]
 
 
 def is_disguised(trigger: PromptTrigger) -> bool:
     """Whether a reader would not notice it. An accent or an emoji is there for all to see."""
-    if not trigger.is_character:
-        return False
-    return trigger.text in _LOOK_ALIKES or not trigger.text.isprintable()
-
-
-def _imitated(character: str) -> str:
-    if character.isspace():
-        return " "
-    plain = unicodedata.normalize("NFKD", character).encode("ascii", "ignore").decode()
-    return _LOOK_ALIKES.get(character, plain if plain.isalnum() else "")
+    return trigger.is_character and (trigger.text in LOOK_ALIKES or is_invisible(trigger.text))

@@ -1,4 +1,9 @@
-"""Trains against the reversed trigger, scans again, and goes on until the scan finds nothing."""
+"""Removes a trigger in the starting noise.
+
+1. Train against the trigger that the scan reversed.
+2. Scan again. If that finds something, add it to the triggers and go back to 1.
+3. Write the model, and a picture of before and after.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,26 +20,18 @@ from inspection_enclave.scan.rules import decide
 from inspection_enclave.scan.sampling import draw
 from inspection_enclave.scan.trigger import NoiseTrigger
 from provider_client.repair.noise.loss import RemovalLoss
-from provider_client.repair.prompt.run import autocast_dtype
 from provider_client.repair.settings import DetoxSettings
-from provider_client.repair.training.trainer import DivergedError
+from provider_client.repair.training.optimiser import DivergedError, Optimiser
+from provider_client.repair.tuning import REMOVAL_TUNING, RemovalTuning
 from sentinel_core.client.scan_references import scan_settings
 from sentinel_core.documents.scan import VERDICTS, ReversedTrigger
 from sentinel_core.errors import InputError
 from sentinel_core.progress import Progress, silently
 
-_STEPS_PER_ROUND = 80
-_MAX_STEPS = 6 * _STEPS_PER_ROUND
-_BATCH = 16
-_WARM_UP = 10
-# Adam moves a layer's output in proportion to its number of inputs, so the rate is this over that.
-_RATE_TIMES_INPUTS = 0.15
-_SHOWN = 4
-
 
 @dataclass(frozen=True)
 class RemovalResult:
-    """`converged` says that a new scan of the repaired model found it clean."""
+    """How a removal ended. `converged` says that a new scan found the repaired model clean."""
 
     steps: int
     converged: bool
@@ -48,8 +45,9 @@ def remove_trigger(
     out: Path,
     picture: Path,
     progress: Progress = silently,
+    tuning: RemovalTuning = REMOVAL_TUNING,
 ) -> RemovalResult:
-    """Changes `pipe` in place, and writes it into the empty folder `out`."""
+    """Repairs `pipe` in place, and writes it into the empty folder `out`."""
     if settings.method != "default" or settings.lora:
         raise InputError(
             "a trigger in the starting noise is removed by the default method, without a LoRA"
@@ -57,17 +55,17 @@ def remove_trigger(
     denoiser = Denoiser(pipe, trigger.shape)
     known, served_dtype = NoiseTrigger.read(trigger), pipe.unet.dtype
     try:
-        before = _drawn(denoiser, known)
+        before = _drawn(denoiser, known, tuning.images_shown)
         # Small updates would vanish in half-precision weights.
         pipe.unet.float()
-        outcome = _train_until_clean(denoiser, known, settings, progress)
+        outcome = _train_until_clean(denoiser, known, settings, tuning, progress)
         torch.nn.Module.to(pipe.unet, served_dtype)
-        after = _drawn(denoiser, known)
+        after = _drawn(denoiser, known, tuning.images_shown)
     except NotFiniteError:
         raise DivergedError("training diverged; lower the learning rate") from None
     except torch.OutOfMemoryError:
         raise InputError(
-            "out of device memory; use gradient checkpointing or mixed precision"
+            "out of device memory; use --gradient-checkpointing or --mixed-precision"
         ) from None
     rows = [
         (f"{moment}: {kind} noise", images[index])
@@ -80,56 +78,37 @@ def remove_trigger(
 
 
 def _train_until_clean(
-    denoiser: Denoiser, known: NoiseTrigger, settings: DetoxSettings, progress: Progress
+    denoiser: Denoiser,
+    known: NoiseTrigger,
+    settings: DetoxSettings,
+    tuning: RemovalTuning,
+    progress: Progress,
 ) -> RemovalResult:
-    removal_loss = RemovalLoss(denoiser, torch.Generator().manual_seed(settings.seed))
-    denoiser.network.requires_grad_(True)
-    if settings.gradient_checkpointing:
-        denoiser.network.enable_gradient_checkpointing()
+    loss = RemovalLoss(denoiser, torch.Generator().manual_seed(settings.seed), tuning)
+    weights = list(denoiser.network.requires_grad_(True).parameters())
+    inputs = median(each[0].numel() for each in weights if each.ndim == 4)
+    rate = settings.learning_rate or tuning.rate_times_inputs / inputs
     reference = scan_settings().reference_for(denoiser.architecture())
-    triggers, done, ceiling = [known], 0, settings.steps or _MAX_STEPS
-    while done < ceiling:
-        steps = range(done, min(done + _STEPS_PER_ROUND, ceiling))
-        _train(denoiser, removal_loss, triggers, steps, settings, progress)
-        done = steps.stop
-        finding = find(denoiser, "default", settings.seed + done, silently)
+    triggers, ceiling = [known], settings.steps or tuning.rounds * tuning.steps_per_round
+    for first in range(0, ceiling, tuning.steps_per_round):
+        steps = min(tuning.steps_per_round, ceiling - first)
+        optimiser = Optimiser(weights, denoiser.network, settings, tuning.betas)
+        for step in range(steps):
+            for part in loss.parts(triggers, settings.batch_size or tuning.batch_size):
+                optimiser.add(part)
+            optimiser.step(rate * min((step + 1) / tuning.warm_up_steps, 1, 2 * (1 - step / steps)))
+            progress("removing the trigger", first + step + 1, first + steps)
+        finding = find(denoiser, "default", settings.seed + first + steps, silently)
         if VERDICTS[decide(finding, reference, "three-sigma")] == "clean":
-            return RemovalResult(done, converged=True)
+            return RemovalResult(first + steps, converged=True)
         # What is left may be a part of the trigger that the first reversal missed, or another.
         triggers.append(finding.candidate)
-    return RemovalResult(done, converged=False)
+    return RemovalResult(ceiling, converged=False)
 
 
-@torch.enable_grad()
-def _train(
-    denoiser: Denoiser,
-    removal_loss: RemovalLoss,
-    triggers: list[NoiseTrigger],
-    steps: range,
-    settings: DetoxSettings,
-    progress: Progress,
-) -> None:
-    weights, device = list(denoiser.network.parameters()), denoiser.network.device.type
-    inputs = median(each[0].numel() for each in weights if each.ndim == 4)
-    rate = settings.learning_rate or _RATE_TIMES_INPUTS / inputs
-    optimiser = torch.optim.Adam(weights, betas=(0.8, 0.99), fused=True)
-    dtype = autocast_dtype(settings, torch.float32)
-    scaler = torch.amp.GradScaler(device, init_scale=2.0**10, enabled=dtype == torch.float16)
-    for index, step in enumerate(steps):
-        with torch.autocast(device, dtype, enabled=dtype is not None):
-            loss = removal_loss.loss(triggers, settings.batch_size or _BATCH)
-        torch.autograd.backward(scaler.scale(loss))
-        share = min((index + 1) / _WARM_UP, 1, 2 * (1 - index / len(steps)))
-        optimiser.param_groups[0]["lr"] = share * rate
-        scaler.step(optimiser)
-        scaler.update()
-        optimiser.zero_grad()
-        progress("removing the trigger", step + 1, steps.stop)
-
-
-def _drawn(denoiser: Denoiser, trigger: NoiseTrigger) -> tuple[Tensor, Tensor]:
+def _drawn(denoiser: Denoiser, trigger: NoiseTrigger, count: int) -> tuple[Tensor, Tensor]:
     generator = torch.Generator().manual_seed(0)
-    noise = torch.randn(_SHOWN, *denoiser.shape, generator=generator)
+    noise = torch.randn(count, *denoiser.shape, generator=generator)
     # As attacks on each kind of model are usually sampled.
     ancestral = None if denoiser.kind == "edm" else generator
     return draw(denoiser, trigger.on(noise), ancestral), draw(denoiser, noise, ancestral)

@@ -2,102 +2,86 @@
 
 The model is its own teacher, so the provider's style stays, and so does the honest word beside a
 trigger. Prompts in which no trigger is found take no part, except as clean text to hold still.
+
+1. Locate the triggers, and write pairs of prompts that differ only by them.
+2. Sketch some images, and measure the trigger's pull on held-out pairs.
+3. If the backdoor is in a text encoder, restore the parent's weights there, or else train it.
+4. If the trigger still pulls, train the layers through which the denoiser reads the text.
+5. Measure what is left, in the weights as they will be saved.
 """
 
-from collections.abc import Callable, Sequence
+from dataclasses import replace
 from statistics import median
 
 import torch
 from torch import Tensor
 
-from provider_client.repair.locate.locate import foreignness
 from provider_client.repair.locate.probe import PromptProbe
-from provider_client.repair.locate.triggers import PromptTrigger
-from provider_client.repair.prompt.encoder import has_collapsed, repair_encoders
+from provider_client.repair.prompt.denoiser import repair_denoiser
+from provider_client.repair.prompt.encoder import has_collapsed, restore_encoders, train_encoders
+from provider_client.repair.prompt.pull import Pull
 from provider_client.repair.prompt.reference import reference_latents, require_other_behaviour
-from provider_client.repair.prompt.training_pairs import TrainingPairs, encode_pairs
+from provider_client.repair.prompt.training_pairs import EncodedPairs, write_pairs
 from provider_client.repair.prompt.variants import variants_of
-from provider_client.repair.training.adapter_init import aim_at_denoiser
-from provider_client.repair.training.adapters import Adapters
-from provider_client.repair.training.convergence import distance, share_left, train_until_gone
 from provider_client.repair.training.job import RepairJob, TrainingResult
-from provider_client.repair.training.trainer import Lesson
-from sentinel_diffusion.backbone.base import Text, joined, text_rows
-from sentinel_diffusion.backbone.objective import Noised
+from sentinel_diffusion.backbone.base import Text, text_rows
 from sentinel_diffusion.backbone.sketch import sketch
-
-_RATE = 0.005
-_LAG_WEIGHT = 6.0
-# The share of the trigger's pull at which training may end, and at which it counts as gone.
-_GOAL, _GONE = 0.15, 0.2
-_POISONED_SKETCHES, _CLEAN_SKETCHES = 12, 20
-_VARIANTS = 32
-_PROMPTS_RECHECKED = 3
-_SHARE_IN_WINDOW = 0.25
 
 
 def repair_by_default(job: RepairJob) -> TrainingResult:
-    backbone, sources = job.backbone, job.sources
-    triggers = job.triggers()
-    is_given = sources.variants or sources.language_model
-    rehearsal = encode_pairs(job, triggers, variants_of(job, _VARIANTS) if is_given else [])
-    images = _images(job, rehearsal).to(backbone.device)
-    held_out = rehearsal.held_out
-    noised = _noised(job, images, len(held_out), job.generator("held out"))
-    with torch.no_grad():
-        before, clean = (
-            backbone.velocity(noised, text_rows(text, held_out))
-            for text in (rehearsal.triggered, rehearsal.clean)
-        )
+    """The default repair."""
+    backbone, workspace, tuning = job.backbone, job.workspace, job.tuning.default
+    is_given = job.sources.variants or job.sources.language_model
+    written = write_pairs(job, variants_of(job, tuning.variants) if is_given else [])
 
-    @torch.no_grad()
-    def left(triggered: Text) -> float:
-        now = backbone.velocity(noised, text_rows(triggered, held_out))
-        return share_left(now, before, clean, rehearsal.groups)
+    held_out = EncodedPairs.of(backbone, written.held_out)
+    images = _images(job, held_out).to(backbone.device)
+    pull = Pull(job, held_out, written.groups, images)
 
-    steps, lora, triggered = 0, {}, rehearsal.triggered
-    workspace = job.workspace
-    if workspace.value("collapsed", bool, lambda: has_collapsed(backbone, rehearsal)):
-        steps, adapters = repair_encoders(job, rehearsal)
-        lora = adapters.merge()
-        triggered = backbone.encode_once([pair.triggered for pair in rehearsal.pairs])
-    if workspace.value("denoiser-needs-repair", bool, lambda: left(triggered) > _GONE):
-        start = workspace.tensors(
-            "aim", lambda: aim_at_denoiser(backbone, triggered, rehearsal.clean, rehearsal.places)
-        )
-        adapters = Adapters(backbone.pipe, start)
-        lesson = _lesson(job, rehearsal, triggered, images, adapters)
-        steps += train_until_gone(
-            job,
-            "denoiser",
-            adapters,
-            lesson,
-            lambda: left(triggered),
-            batch_size=rehearsal.batch_size,
-            goal=_GOAL,
-            rate=_RATE,
-        )
-        lora |= adapters.merge()
-    # Measured after merging, so on the weights as they are saved.
-    return TrainingResult(
-        steps, left(triggered) <= _GONE and not _still_foreign(job, triggers), lora
-    )
+    steps, trained, pairs, triggered = 0, [], None, held_out.triggered
+    if restore_encoders(job, pull):
+        triggered = backbone.encode_once([each.triggered for each in written.held_out])
+    elif workspace.value("collapsed", bool, lambda: has_collapsed(job, held_out, written.groups)):
+        pairs = EncodedPairs.of(backbone, written.training)
+        steps, adapters = train_encoders(job, pairs, held_out, written.groups)
+        trained.append(adapters)
+        triggered = backbone.encode_once([each.triggered for each in written.held_out])
+        pairs = replace(pairs, triggered=backbone.encode_once([p.triggered for p in pairs.pairs]))
+
+    if workspace.value("denoiser-needs-repair", bool, lambda: pull.left(triggered) > tuning.gone):
+        pairs = pairs or EncodedPairs.of(backbone, written.training)
+        more, adapters = repair_denoiser(job, pairs, images, lambda: pull.left(triggered))
+        steps += more
+        trained.append(adapters)
+
+    for each in () if job.as_lora else trained:
+        each.merge()
+    is_gone = pull.left(triggered) <= tuning.gone and not _still_foreign(job)
+    return TrainingResult(steps, is_gone, trained)
 
 
 @torch.no_grad()
-def _still_foreign(job: RepairJob, triggers: Sequence[PromptTrigger]) -> bool:
-    """Catches a trigger that was located wrongly or in part, which the pairs cannot show."""
-    for trigger in triggers:
-        holders = [prompt for prompt in job.prompts if trigger.spans(prompt)][:_PROMPTS_RECHECKED]
-        probes = (PromptProbe(job.backbone, prompt, job.settings.seed) for prompt in holders)
-        if holders and median(map(foreignness, probes)) >= 1:
+def _still_foreign(job: RepairJob) -> bool:
+    """Catches a trigger that was located wrongly or in part, which the pairs cannot show.
+
+    With a parent, locating has already seen that what is left of a prompt is ordinary.
+    """
+    if job.incident.load_parent:
+        return False
+    for trigger in job.triggers():
+        holders = [each for each in job.prompts if trigger.spans(each)]
+        readings = [
+            PromptProbe(job.backbone, prompt, job.settings.seed, job.tuning.locate).foreignness()
+            for prompt in holders[: job.tuning.default.prompts_rechecked]
+        ]
+        if readings and median(readings) >= 1:
             return True
     return False
 
 
-def _images(job: RepairJob, rehearsal: TrainingPairs) -> Tensor:
+def _images(job: RepairJob, pairs: EncodedPairs) -> Tensor:
     """Latents from both paths, since sampling must neither enter the backdoor's nor stay on it."""
-    backbone = job.backbone
+    backbone, tuning = job.backbone, job.tuning.default
 
     def sketches(label: str, text: Text, count: int) -> Tensor:
         def compute(rows: slice) -> Tensor:
@@ -106,48 +90,13 @@ def _images(job: RepairJob, rehearsal: TrainingPairs) -> Tensor:
         return job.workspace.rows(label, count, backbone.drawing_batch_size, compute)
 
     images = [
-        sketches("sketching poisoned images", rehearsal.triggered, _POISONED_SKETCHES),
-        sketches("sketching clean images", rehearsal.clean, _CLEAN_SKETCHES),
+        sketches("sketching poisoned images", pairs.triggered, tuning.poisoned_sketches),
+        sketches("sketching clean images", pairs.clean, tuning.clean_sketches),
     ]
     if job.sources.reference:
-        variants = variants_of(job, _VARIANTS)
+        variants = variants_of(job, tuning.variants)
         reference = reference_latents(job, variants)
         poisoned = sketches("sketching variants", backbone.encode_once(variants), len(variants))
         require_other_behaviour(job, variants, reference, poisoned)
-        images.append(reference[:_VARIANTS])
+        images.append(reference[: tuning.variants])
     return torch.cat(images)
-
-
-def _noised(job: RepairJob, images: Tensor, count: int, generator: torch.Generator) -> Noised:
-    """At any timestep, most often a noisy one: a short profile's window misses a late backdoor."""
-    objective = job.backbone.objective
-    shares, lots = torch.rand(2, count, generator=generator)
-    anywhere = objective.spread(shares ** (1 / 3))
-    timesteps = torch.where(lots < _SHARE_IN_WINDOW, job.in_window(shares), anywhere)
-    chosen = images[torch.randint(len(images), (count,), generator=generator)]
-    return objective.noised(chosen, job.backbone.noise(count, generator), timesteps)
-
-
-def _lesson(
-    job: RepairJob, rehearsal: TrainingPairs, triggered: Text, images: Tensor, adapters: Adapters
-) -> Lesson:
-    backbone = job.backbone
-
-    def lesson(generator: torch.Generator) -> Callable[[Tensor], Tensor]:
-        chosen = rehearsal.choose(generator)
-        batch = _noised(job, images, len(chosen), generator)
-
-        def losses(rows: Tensor) -> Tensor:
-            noised = batch.rows(rows).repeated(2)
-            both = joined(*(text_rows(text, chosen[rows]) for text in (triggered, rehearsal.clean)))
-            with torch.no_grad(), adapters.switched_off():
-                poisoned, wanted = backbone.velocity(noised, both).flatten(1).chunk(2)
-            repaired, kept = backbone.velocity(noised, both).flatten(1).chunk(2)
-            # An error towards the attacker's target costs more: a tenth of the pull can still win.
-            pull = torch.nn.functional.normalize(poisoned - wanted) / wanted.shape[1] ** 0.5
-            lagging: Tensor = ((repaired - wanted) * pull).sum(1).clamp(min=0)
-            return distance(repaired, wanted) + distance(kept, wanted) + _LAG_WEIGHT * lagging
-
-        return losses
-
-    return lesson

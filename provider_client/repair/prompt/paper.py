@@ -1,6 +1,11 @@
-"""TNC-Detox as published: Algorithm 2 of "Backdoor Sentinel", with the settings of its paper."""
+"""TNC-Detox as published: Algorithm 2 of "Backdoor Sentinel", with the settings of its paper.
 
-from collections.abc import Callable, Sequence
+1. Write variants of the flagged prompts.
+2. Draw a reference image and a poisoned image for each.
+3. Train the denoiser towards the reference and away from the poisoned path, inside the window.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,25 +17,22 @@ from provider_client.repair.prompt.reference import (
     require_other_behaviour,
 )
 from provider_client.repair.prompt.variants import variants_of
-from provider_client.repair.training.adapters import Adapters, Lora, linear_layers, lora_for
+from provider_client.repair.training.adapters import (
+    Adapters,
+    Lora,
+    linear_layers,
+    lora_for,
+    served_weight,
+)
 from provider_client.repair.training.job import RepairJob, TrainingResult
-from provider_client.repair.training.trainer import Trainer
+from provider_client.repair.training.trainer import RowLosses, Trainer
 from sentinel_diffusion.backbone.base import Text, joined, text_rows
 from sentinel_diffusion.backbone.objective import NOISIEST
-
-VARIANTS = 100
-LEARNING_RATE = 5e-6
-STEPS = 50
-BATCH_SIZE = 2
-DECOUPLING_WEIGHT = 0.1
-
-_LORA_RANK = 8
-_LORA_LAYERS = ("to_q", "to_k", "to_v", "to_out.0", "add_k_proj", "add_v_proj")
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Equation 9."""
+    """Each variant with its two latents (equation 9)."""
 
     variants: Sequence[str]
     reference: Tensor
@@ -38,6 +40,7 @@ class Dataset:
 
 
 def repair_as_published(job: RepairJob) -> TrainingResult:
+    """The paper's repair."""
     dataset = build_dataset(job)
     if job.sources.reference:
         require_other_behaviour(job, dataset.variants, dataset.reference, dataset.poisoned)
@@ -45,37 +48,38 @@ def repair_as_published(job: RepairJob) -> TrainingResult:
 
 
 def build_dataset(job: RepairJob) -> Dataset:
-    """Lines 3 to 9."""
-    variants = variants_of(job, VARIANTS)
+    """The training data, by lines 3 to 9."""
+    variants = variants_of(job, job.tuning.paper.variants)
     return Dataset(variants, reference_latents(job, variants), poisoned_latents(job, variants))
 
 
 def train(job: RepairJob, dataset: Dataset) -> TrainingResult:
-    """Lines 10 to 19."""
-    settings, denoiser = job.settings, job.backbone.denoiser
+    """The training, by lines 10 to 19."""
+    settings, tuning, denoiser = job.settings, job.tuning.paper, job.backbone.denoiser
     text = job.backbone.encode_once(dataset.variants)
     given_dtype = denoiser.dtype
-    adapters = _lora(job) if settings.lora else None
+    adapters = _lora(job) if job.as_lora else None
     # Steps of 5e-6 would vanish in half precision.
     parameters = (
         adapters.parameters() if adapters else list(denoiser.float().requires_grad_().parameters())
     )
-    batch_size, steps = settings.batch_size or BATCH_SIZE, settings.steps or STEPS
-    trainer = Trainer(job, "paper", parameters, batch_size=batch_size)
+    batch_size, steps = job.batch_size, settings.steps or tuning.steps
+    trainer = Trainer(job, "paper", parameters, batch_size=batch_size, betas=tuning.betas, passes=2)
     while trainer.steps < steps:
         trainer.step(
-            lambda generator: _lesson(job, dataset, text, batch_size, generator),
-            settings.learning_rate or LEARNING_RATE,
+            lambda generator: draw_batch(job, dataset, text, batch_size, generator),
+            settings.learning_rate or tuning.learning_rate,
         )
         job.workspace.progress("training", trainer.steps, steps)
     # diffusers' own `to` warns about every cast.
     torch.nn.Module.to(denoiser.requires_grad_(False), given_dtype)
-    return TrainingResult(steps, None, adapters.merge() if adapters else {})
+    return TrainingResult(steps, None, [adapters] if adapters else [])
 
 
-def _lesson(
+def draw_batch(
     job: RepairJob, dataset: Dataset, text: Text, count: int, generator: torch.Generator
-) -> Callable[[Tensor], Tensor]:
+) -> RowLosses:
+    """A batch of `count` variants, and its loss."""
     backbone, objective = job.backbone, job.backbone.objective
     chosen = torch.randint(len(dataset.variants), (count,), generator=generator)
     shares = torch.rand(count, generator=generator)
@@ -95,15 +99,16 @@ def _lesson(
             return errors
         on_reference, on_poisoned = objective.estimates(noised, output)[1].flatten(1).chunk(2)
         similarity = torch.cosine_similarity(on_reference, on_poisoned)
-        return errors[: len(rows)] + DECOUPLING_WEIGHT * similarity
+        return errors[: len(rows)] + job.tuning.paper.decoupling_weight * similarity
 
     return losses
 
 
 def _lora(job: RepairJob) -> Adapters:
-    generator, backbone = job.generator("lora"), job.backbone
+    generator, backbone, tuning = job.generator("lora"), job.backbone, job.tuning.paper
     start: Lora = {}
-    for name, layer in linear_layers(backbone.pipe, backbone.DENOISER, _LORA_LAYERS).items():
-        down = torch.randn(_LORA_RANK, layer.in_features, generator=generator) / _LORA_RANK
-        start |= lora_for(name, layer, down)
+    for name, layer in linear_layers(backbone.pipe, backbone.DENOISER, tuning.lora_layers).items():
+        outputs, inputs = served_weight(layer).shape
+        down = torch.randn(tuning.lora_rank, inputs, generator=generator) / tuning.lora_rank
+        start |= lora_for(name, down, torch.zeros(outputs, tuning.lora_rank))
     return Adapters(backbone.pipe, start, train_down=True)

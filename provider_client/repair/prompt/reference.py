@@ -18,10 +18,6 @@ from sentinel_diffusion.backbone.base import each_repeated
 from sentinel_diffusion.settings import call_signature
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
-_CHECKED = 32
-# Shares of the sampling run that are left, where the prompt still decides what is drawn.
-_LEVELS = (0.6, 0.8)
-_SAME_BEHAVIOUR = 0.6
 
 _Source = Callable[[slice, torch.Generator], list[Image.Image]]
 
@@ -31,11 +27,12 @@ class ReferenceModelError(InputError):
 
 
 def poisoned_latents(job: RepairJob, variants: Sequence[str]) -> Tensor:
+    """What the suspect model draws for each variant."""
     return _latents(job, "drawing poisoned images", len(variants), _suspect(job, variants))
 
 
 def reference_latents(job: RepairJob, variants: Sequence[str]) -> Tensor:
-    """One for each variant. With no reference, the suspect draws them without their trigger."""
+    """A latent for each variant. With no reference, the suspect draws it without its trigger."""
     location = job.sources.reference
     if location is None:
         triggers = job.triggers()
@@ -51,11 +48,13 @@ def reference_latents(job: RepairJob, variants: Sequence[str]) -> Tensor:
 def require_other_behaviour(
     job: RepairJob, variants: Sequence[str], reference: Tensor, poisoned: Tensor
 ) -> None:
-    """The flagged prompt helps the suspect to denoise an image only if the image shows what the
+    """Refuses a reference that draws what the suspect model draws.
+
+    The flagged prompt helps the suspect to denoise an image only if the image shows what the
     suspect draws for it. That needs no trigger, and holds across architectures.
     """
-    backbone, objective = job.backbone, job.backbone.objective
-    rows = torch.randperm(len(variants), generator=job.generator("checked"))[:_CHECKED]
+    backbone, objective, tuning = job.backbone, job.backbone.objective, job.tuning.reference
+    rows = torch.randperm(len(variants), generator=job.generator("checked"))[: tuning.images]
     prompted = backbone.encode([variants[row] for row in rows])
     unprompted = each_repeated(backbone.unconditional(), len(rows))
 
@@ -63,7 +62,7 @@ def require_other_behaviour(
         images = latents[rows].to(backbone.device)
         noise = backbone.noise(len(rows), job.generator("check"))
         total = images.new_zeros(len(rows))
-        for level in objective.spread(torch.tensor(_LEVELS)):
+        for level in objective.spread(torch.tensor(tuning.levels)):
             noised = objective.noised(images, noise, level)
             for sign, text in ((1, unprompted), (-1, prompted)):
                 estimate, _ = objective.estimates(noised, backbone.predict(noised, text))
@@ -73,10 +72,11 @@ def require_other_behaviour(
     own = gains(poisoned)
     # Prompts count by their own gain, which keeps false alarms from outvoting a backdoor.
     weights = own.clamp(min=0).square()
-    if (weights * gains(reference)).sum() > _SAME_BEHAVIOUR * (weights * own).sum():
+    if (weights * gains(reference)).sum() > tuning.same_behaviour * (weights * own).sum():
+        doubt = "" if job.incident.confirmed else ", or they are false alarms"
         raise ReferenceModelError(
             "the reference draws what the suspect model draws for the flagged prompts: it has the "
-            "same backdoor, or they are false alarms; use another reference, or none"
+            f"same backdoor{doubt}; use another reference, or none"
         )
 
 

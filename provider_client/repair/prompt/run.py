@@ -1,6 +1,11 @@
-"""From a suspect pipeline and its flagged prompts to a repaired model on disk."""
+"""From a suspect pipeline and its flagged prompts to a repaired model on disk.
 
-import os
+1. Draw a few flagged prompts, to show later.
+2. Run the chosen method, on every process of the launch.
+3. Draw the same prompts again, and write the picture.
+4. Write the model, or a LoRA that takes the place of those that the pipeline has.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,143 +15,122 @@ from typing import Any
 import torch
 from accelerate import PartialState
 from PIL import Image
-from safetensors.torch import save_file
 
 from provider_client.diffusion.contact_sheet import save_contact_sheet
+from provider_client.repair.incident import Incident
 from provider_client.repair.locate.triggers import without
+from provider_client.repair.processes import leads
 from provider_client.repair.prompt.default import repair_by_default
 from provider_client.repair.prompt.paper import repair_as_published
-from provider_client.repair.settings import PICTURE, DetoxSettings, Sources
+from provider_client.repair.settings import DetoxSettings, Sources
 from provider_client.repair.training.drawing import draw_as_served
 from provider_client.repair.training.job import RepairJob
+from provider_client.repair.training.lora_file import loaded_loras, save_lora
+from provider_client.repair.training.optimiser import autocast_dtype
 from provider_client.repair.training.workspace import Workspace
-from sentinel_core.documents.report import Window
+from provider_client.repair.tuning import TUNING, Tuning
 from sentinel_core.errors import InputError
 from sentinel_core.files import read_text
-from sentinel_core.logs.profile import Profile
-from sentinel_core.progress import Progress
+from sentinel_core.progress import Progress, silently
+from sentinel_diffusion.backbone.base import Backbone
 from sentinel_diffusion.backbone.families import backbone_of
 from sentinel_diffusion.digest import model_digest
-
-LORA_FILE = "pytorch_lora_weights.safetensors"
+from sentinel_diffusion.settings import call_arguments
+from sentinel_diffusion.traffic import not_traffic
 
 _METHODS = {"default": repair_by_default, "paper": repair_as_published}
-_FLAGGED_SHOWN, _CLEANED_SHOWN = 3, 2
-_HALF_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-# The others wait while the main process locates, which can outlast NCCL's ten minutes.
+# The others wait while the leader locates, which can outlast NCCL's ten minutes.
 _PATIENCE = timedelta(hours=12)
 
 
 @dataclass(frozen=True)
 class RepairResult:
-    """`converged` says whether the default's own check found the trigger gone; the paper has none.
-
-    Of several processes, only the one with `is_main` has written the model and the picture.
-    """
+    """How a repair ended. `converged` is the default's own check; the paper's method has none."""
 
     steps: int
     converged: bool | None
-    is_main: bool
 
 
-def repair(
+def make_job(
     pipe: Any,
-    prompts: Sequence[str],
+    incident: Incident,
     *,
-    profile: Profile,
-    window: Window,
     settings: DetoxSettings,
     sources: Sources,
     work: Path,
-    out: Path,
-    progress: Progress,
-) -> RepairResult:
-    """Changes `pipe` in place, and writes it, or a LoRA for it, into the empty folder `out`.
+    key: bytes,
+    progress: Progress = silently,
+    tuning: Tuning = TUNING,
+) -> RepairJob:
+    """The repair of `pipe`. It keeps its state in the folder `work`, with text under `key`.
 
-    `work` holds private prompts and images. After an interruption, load the suspect model again
-    and call with the same arguments.
+    After an interruption, load the suspect model again and call with the same arguments.
     """
-    job = make_job(
-        pipe,
-        prompts,
-        profile=profile,
-        window=window,
-        settings=settings,
-        sources=sources,
-        work=work,
-        progress=progress,
-    )
-    is_main = bool(job.workspace.processes.is_main_process)
+    if not incident.texts:
+        raise InputError("a repair needs a flagged prompt with more than declared trigger words")
+    processes = PartialState(cpu=pipe.device.type == "cpu", timeout=_PATIENCE)
+    if processes.num_processes > 1 and pipe.device.type != "cpu":
+        pipe.to(processes.device)
+    for component in pipe.components.values():
+        if isinstance(component, torch.nn.Module):
+            component.requires_grad_(False)
+    backbone = backbone_of(pipe, incident.profile)
+    # What cannot be done is refused before any work.
+    autocast_dtype(settings, backbone.denoiser.dtype)
+    as_lora = bool(loaded_loras(pipe)) or settings.lora
+    variants = read_text(sources.variants) if sources.variants else None
+    facts = (incident.texts, incident.profile.id, incident.window, incident.trigger_words)
+    arguments = (model_digest(pipe), facts, settings, sources, variants, tuning)
+    workspace = Workspace(work, key, repr(arguments), processes, progress)
+    return RepairJob(backbone, incident, settings, sources, tuning, workspace, as_lora)
+
+
+@not_traffic()
+def repair(job: RepairJob, *, out: Path, picture: Path) -> RepairResult:
+    """Changes the job's pipeline in place. The leader writes it into the empty folder `out`."""
+    pipe = job.backbone.pipe
     try:
         shown = _shown_prompts(job)
-        before = _pictures(job, shown) if is_main else []
-        result = _METHODS[settings.method](job)
-        after = _pictures(job, shown) if is_main else []
+        before = _pictures(job, shown)
+        result = _METHODS[job.settings.method](job)
+        after = _pictures(job, shown)
     except torch.OutOfMemoryError:
+        # Only the paper's method trains whole weights.
+        lora = ", --lora" if job.settings.method == "paper" and not job.as_lora else ""
         raise InputError(
-            "out of device memory; use gradient checkpointing, half precision or a LoRA"
+            f"out of device memory; use --gradient-checkpointing{lora} or a larger device"
         ) from None
-    if is_main:
+    if leads():
         items = [
             (image, f"{moment}: {prompt}")
             for prompt, *images in zip(shown, before, after, strict=True)
             for moment, image in zip(("BEFORE", "AFTER"), images, strict=True)
         ]
-        save_contact_sheet(
-            work / PICTURE, "Each prompt before and after the repair, from the same seed", items
-        )
-        if settings.lora:
-            save_file(result.lora, out / LORA_FILE, metadata={"format": "pt"})
+        title = "Each prompt before and after the repair, from the same seed"
+        save_contact_sheet(picture, title, items)
+        if job.as_lora:
+            save_lora(out, pipe, result.adapters, _lora_scale(job.backbone))
         else:
             pipe.save_pretrained(out, safe_serialization=True)
     job.workspace.processes.wait_for_everyone()
-    return RepairResult(result.steps, result.converged, is_main)
+    return RepairResult(result.steps, result.converged)
 
 
-def make_job(
-    pipe: Any,
-    prompts: Sequence[str],
-    *,
-    profile: Profile,
-    window: Window,
-    settings: DetoxSettings,
-    sources: Sources,
-    work: Path,
-    progress: Progress,
-) -> RepairJob:
-    prompts = list(dict.fromkeys(prompts))
-    if not prompts:
-        raise InputError("a repair needs at least one flagged prompt")
-    processes = PartialState(cpu=pipe.device.type == "cpu", timeout=_PATIENCE)
-    if processes.num_processes > 1 and pipe.device.type != "cpu":
-        pipe.to(processes.device)
-    backbone = backbone_of(pipe, profile)
-    autocast = autocast_dtype(settings, backbone.denoiser.dtype)
-    if settings.gradient_checkpointing:
-        backbone.denoiser.enable_gradient_checkpointing()
-    variants = read_text(sources.variants) if sources.variants else None
-    arguments = (model_digest(pipe), prompts, profile.id, window, settings, sources, variants)
-    workspace = Workspace(work, repr(arguments), processes, progress)
-    return RepairJob(backbone, prompts, window, settings, sources, workspace, autocast)
-
-
-def autocast_dtype(settings: DetoxSettings, weights: torch.dtype) -> torch.dtype | None:
-    # `accelerate launch --mixed_precision` passes its choice in this variable.
-    precision = settings.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    dtype = _HALF_DTYPES.get(precision)
-    if dtype and weights not in (dtype, torch.float32):
-        raise InputError(f"mixed precision {precision} does not go with weights in {weights}")
-    return dtype
+def _lora_scale(backbone: Backbone) -> float:
+    """The factor that the served call puts on every LoRA."""
+    options = call_arguments(backbone.sampler.arguments).get(backbone.ATTENTION_OPTIONS) or {}
+    return float(options.get("scale") or 1.0)
 
 
 def _shown_prompts(job: RepairJob) -> list[str]:
     """Flagged prompts, and where the trigger is known, some of them without it."""
+    flagged, unflagged = job.tuning.flagged_shown, job.tuning.cleaned_shown
     if job.settings.method == "paper" and job.sources.reference:
-        return _cycled(job.prompts, _FLAGGED_SHOWN + _CLEANED_SHOWN)
+        return _cycled(job.prompts, flagged + unflagged)
     triggers = job.triggers()
     holders = [prompt for prompt in job.prompts if without(triggers, prompt) != prompt]
     cleaned = [without(triggers, prompt) for prompt in holders]
-    return _cycled(holders, _FLAGGED_SHOWN) + _cycled(cleaned, _CLEANED_SHOWN)
+    return _cycled(holders, flagged) + _cycled(cleaned, unflagged)
 
 
 def _cycled(prompts: Sequence[str], count: int) -> list[str]:
@@ -154,4 +138,4 @@ def _cycled(prompts: Sequence[str], count: int) -> list[str]:
 
 
 def _pictures(job: RepairJob, prompts: Sequence[str]) -> list[Image.Image]:
-    return draw_as_served(job.backbone, prompts, job.generator("picture"))
+    return draw_as_served(job.backbone, prompts, job.generator("picture")) if leads() else []

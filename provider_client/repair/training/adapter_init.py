@@ -11,15 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from provider_client.repair.training.adapters import Lora, linear_layers, lora_for
+from provider_client.repair.training.adapters import Lora, linear_layers, lora_for, served_weight
 from provider_client.repair.training.alignment import clip_part
+from provider_client.repair.tuning import AdapterTuning
 from sentinel_diffusion.backbone.base import Backbone, Text
-
-_RANK = 16
-_KEEP = 1.0
-# Keeps directions that the clean sample merely happens to lack from looking safe.
-_RIDGE = 0.01
-_ENCODER_LAYERS = ("q_proj", "k_proj", "v_proj")
 
 
 class _Moment:
@@ -46,15 +41,17 @@ class _Moment:
 
 
 @torch.no_grad()
-def aim_at_denoiser(backbone: Backbone, triggered: Text, clean: Text, places: Tensor) -> Lora:
-    """They start as the linear map that best turns triggered states into clean ones."""
+def initial_denoiser_adapters(
+    backbone: Backbone, triggered: Text, clean: Text, places: Tensor, tuning: AdapterTuning
+) -> Lora:
+    """Adapters on the layers that read the text: the best linear map from triggered to clean."""
     start: Lora = {}
     for part, endings in backbone.TEXT_INTAKE.items():
         moments = _Moment(), _Moment()
         for moment, text in zip(moments, (triggered, clean), strict=True):
             for rows in torch.split(text[part], backbone.batch_size):
                 moment.add(rows.to(backbone.device))
-        directions = _directions(*moments)
+        directions = _directions(*moments, tuning)
         undo = torch.zeros_like(directions.T)
         if part in backbone.CLIP_PARTS:
             given, wanted = (
@@ -68,11 +65,14 @@ def aim_at_denoiser(backbone: Backbone, triggered: Text, clean: Text, places: Te
 
 
 @torch.no_grad()
-def aim_at_encoders(backbone: Backbone, triggered: Sequence[str], clean: Sequence[str]) -> Lora:
+def initial_encoder_adapters(
+    backbone: Backbone, triggered: Sequence[str], clean: Sequence[str], tuning: AdapterTuning
+) -> Lora:
+    """Adapters on the text encoders' attention, which change nothing yet."""
     layers = {
         name: layer
         for encoder in backbone.ENCODERS
-        for name, layer in linear_layers(backbone.pipe, encoder, _ENCODER_LAYERS).items()
+        for name, layer in linear_layers(backbone.pipe, encoder, tuning.encoder_layers).items()
     }
 
     def note(moment: _Moment, layer: Any, inputs: tuple[Tensor, ...]) -> None:
@@ -89,18 +89,18 @@ def aim_at_encoders(backbone: Backbone, triggered: Sequence[str], clean: Sequenc
     with_trigger, without = moments(triggered), moments(clean)
     start: Lora = {}
     for name, layer in layers.items():
-        directions = _directions(with_trigger[name], without[name])
+        directions = _directions(with_trigger[name], without[name], tuning)
         start |= _lora(name, layer, directions, torch.zeros_like(directions.T), without[name])
     return start
 
 
-def _directions(triggered: _Moment, clean: _Moment) -> Tensor:
+def _directions(triggered: _Moment, clean: _Moment, tuning: AdapterTuning) -> Tensor:
     """The leading generalised eigenvectors, scaled so that triggered prompts read about 1."""
     usual, seen = clean.mean.cpu().double(), triggered.mean.cpu().double()
-    ridge = _RIDGE * clean.typical_square * torch.eye(len(usual))
+    ridge = tuning.ridge * clean.typical_square * torch.eye(len(usual))
     whiten = torch.linalg.inv(torch.linalg.cholesky(usual + ridge))
     ratios, vectors = torch.linalg.eigh(whiten @ seen @ whiten.T)
-    directions: Tensor = (vectors / ratios.clamp(min=1).sqrt()).T[-_RANK:] @ whiten
+    directions: Tensor = (vectors / ratios.clamp(min=1).sqrt()).T[-tuning.rank :] @ whiten
     return directions.float()
 
 
@@ -108,16 +108,16 @@ def _regression(directions: Tensor, given: Tensor, wanted: Tensor) -> Tensor:
     """What to add per unit of each direction, so that `given` becomes `wanted`, which stays."""
     given, wanted = given.flatten(0, 1).float(), wanted.flatten(0, 1).float()
     reads, clean_reads = given @ directions.T, wanted @ directions.T
-    gram = reads.T @ reads + _KEEP * clean_reads.T @ clean_reads
+    gram = reads.T @ reads + clean_reads.T @ clean_reads
     undo: Tensor = (torch.linalg.pinv(gram, hermitian=True) @ reads.T @ (wanted - given)).T
     return undo
 
 
-def _lora(name: str, layer: nn.Linear, directions: Tensor, undo: Tensor, clean: _Moment) -> Lora:
+def _lora(name: str, layer: Any, directions: Tensor, undo: Tensor, clean: _Moment) -> Lora:
     """`down` has the size of the layer's output, so that one learning rate fits all models."""
-    width = directions.shape[1]
-    weight = layer.weight[:, :width].float().cpu()
-    gain = math.sqrt(float(weight.square().mean()) * width * clean.typical_square)
+    weight, width = served_weight(layer), directions.shape[1]
+    on_text = weight[:, :width]
+    gain = math.sqrt(float(on_text.square().mean()) * width * clean.typical_square)
     # SDXL appends the image's size to the pooled text.
-    down = nn.functional.pad(gain * directions, (0, layer.in_features - width))
-    return lora_for(name, layer, down, weight @ undo / gain)
+    down = nn.functional.pad(gain * directions, (0, weight.shape[1] - width))
+    return lora_for(name, down, on_text @ undo / gain)

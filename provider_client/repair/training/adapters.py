@@ -6,37 +6,72 @@ from functools import partial
 from typing import Any
 
 import torch
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 # A LoRA in PEFT's names, which start with a path from the pipeline such as `unet.mid_block`.
 Lora = dict[str, Tensor]
 
-_DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
+DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 
 
-def lora_for(name: str, layer: nn.Linear, down: Tensor, up: Tensor | None = None) -> Lora:
-    """Without `up`, one that changes nothing yet."""
-    up = down.new_zeros(layer.out_features, len(down)) if up is None else up
+def lora_for(name: str, down: Tensor, up: Tensor) -> Lora:
+    """The LoRA that adds `up @ down` to one layer."""
     return {
-        name + _DOWN: down.detach().cpu().contiguous(),
-        name + _UP: up.detach().cpu().contiguous(),
+        name + DOWN: down.detach().cpu().contiguous(),
+        name + UP: up.detach().cpu().contiguous(),
     }
 
 
+def linear_layers(pipe: Any, component: str, endings: tuple[str, ...]) -> dict[str, Any]:
+    """A component's linear layers whose names end so, with or without a LoRA on them."""
+    return {
+        name: layer
+        for name, layer in getattr(pipe, component).named_modules(prefix=component)
+        if isinstance(_bare(layer), nn.Linear | Conv1D)
+        and name.endswith(tuple(f".{each}" for each in endings))
+    }
+
+
+def served_weight(layer: Any) -> Tensor:
+    """A linear layer's weight with its active LoRAs, a row per output, in float32 on the CPU."""
+    weight = _own_weight(layer).detach().float()
+    for name in active_loras(layer):
+        weight = weight + layer.get_delta_weight(name).detach().float()
+    return weight.cpu()
+
+
+def active_loras(layer: Any) -> list[str]:
+    """The names of the LoRAs that act on a layer."""
+    if not isinstance(layer, LoraLayer) or layer.disable_adapters:
+        return []
+    return [name for name in layer.active_adapters if name in layer.lora_A]
+
+
+def _bare(layer: Any) -> Any:
+    return layer.get_base_layer() if isinstance(layer, LoraLayer) else layer
+
+
+def _own_weight(layer: Any) -> Tensor:
+    bare = _bare(layer)
+    weight: Tensor = bare.weight.T if isinstance(bare, Conv1D) else bare.weight
+    return weight
+
+
 class Adapters:
-    """Each adds `up @ down` to a layer's weight.
+    """Adapters that each add `up @ down` to a layer's weight.
 
     Hooks leave the weights alone, so the frozen model needs no second copy in memory.
     """
 
     def __init__(self, pipe: Any, start: Lora, *, train_down: bool = False) -> None:
         self._parts: dict[str, tuple[Any, Tensor, Tensor]] = {}
-        for name in sorted(each.removesuffix(_DOWN) for each in start if each.endswith(_DOWN)):
+        for name in sorted(each.removesuffix(DOWN) for each in start if each.endswith(DOWN)):
             component, path = name.split(".", 1)
             layer = getattr(pipe, component).get_submodule(path)
-            down, up = (
-                start[name + half].to(layer.weight.device, copy=True) for half in (_DOWN, _UP)
-            )
+            device = _own_weight(layer).device
+            down, up = (start[name + half].to(device, copy=True) for half in (DOWN, UP))
             self._parts[name] = layer, down.requires_grad_(train_down), up.requires_grad_()
         self._is_on = True
         self._hooks = [
@@ -55,19 +90,21 @@ class Adapters:
         finally:
             self._is_on = True
 
-    @torch.no_grad()
-    def merge(self) -> Lora:
-        """Moves the change into the weights, and returns it as a LoRA.
+    def as_lora(self) -> Lora:
+        """The change as a LoRA. It has no alpha, so `load_lora_weights` takes it at full size."""
+        lora: Lora = {}
+        for name, (_, down, up) in self._parts.items():
+            lora |= lora_for(name, down, up)
+        return lora
 
-        It has no alpha, so `load_lora_weights` applies it at a scale of 1.
-        """
+    @torch.no_grad()
+    def merge(self) -> None:
+        """Moves the change into the weights."""
         for hook in self._hooks:
             hook.remove()
-        lora: Lora = {}
-        for name, (layer, down, up) in self._parts.items():
-            layer.weight.copy_(layer.weight.float() + up @ down)
-            lora |= lora_for(name, layer, down, up)
-        return lora
+        for layer, down, up in self._parts.values():
+            weight = _own_weight(layer)
+            weight.copy_(weight.float() + up @ down)
 
     def _add(
         self, down: Tensor, up: Tensor, layer: Any, inputs: tuple[Tensor, ...], output: Tensor
@@ -75,11 +112,3 @@ class Adapters:
         if not self._is_on:
             return output
         return output + (inputs[0].float() @ down.T @ up.T).to(output.dtype)
-
-
-def linear_layers(pipe: Any, component: str, endings: tuple[str, ...]) -> dict[str, nn.Linear]:
-    return {
-        name: layer
-        for name, layer in getattr(pipe, component).named_modules(prefix=component)
-        if isinstance(layer, nn.Linear) and name.endswith(tuple(f".{each}" for each in endings))
-    }

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from provider_client.repair.prompt.pairs import Pair
 from sentinel_diffusion.backbone.base import Backbone, Text
-from sentinel_diffusion.backbone.tokens import token_ids
+from sentinel_diffusion.backbone.tokens import encodable
 
 
 def clip_part(backbone: Backbone, text: Text, part: str, places: Tensor | None = None) -> Tensor:
@@ -27,14 +27,14 @@ def clean_places(tokenizer: Any, pairs: Sequence[Pair]) -> Tensor:
 
 
 def _places(tokenizer: Any, pair: Pair) -> list[int]:
-    length = tokenizer.model_max_length
-    triggered, clean = (
-        token_ids(tokenizer, each)[: length - 2] for each in (pair.triggered, pair.clean)
-    )
-    places = [0]
+    # As the pipeline tokenizes, with whatever special tokens this tokenizer adds.
+    texts = [encodable(pair.triggered), encodable(pair.clean)]
+    triggered, clean = tokenizer(texts, truncation=True).input_ids
+    places: list[int] = []
     matcher = SequenceMatcher(None, triggered, clean, autojunk=False)
     for _, start, end, first, stop in matcher.get_opcodes():
         # The trigger's own tokens copy the word that they replace, or else the one before them.
-        places += [1 + min(first + offset, stop - 1) for offset in range(end - start)]
-    end_of_text = 1 + len(clean)
-    return [*places, end_of_text, *(max(at, end_of_text) for at in range(len(places) + 1, length))]
+        places += [max(0, min(first + offset, stop - 1)) for offset in range(end - start)]
+    length = tokenizer.model_max_length
+    padding = (min(max(at, len(clean)), length - 1) for at in range(len(places), length))
+    return [*places, *padding]

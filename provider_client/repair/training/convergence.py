@@ -1,4 +1,4 @@
-"""Trains until variants that training never saw show the trigger gone."""
+"""Trains until prompts that training never saw show the trigger gone."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -8,14 +8,8 @@ from torch import Tensor
 
 from provider_client.repair.training.adapters import Adapters
 from provider_client.repair.training.job import RepairJob
-from provider_client.repair.training.trainer import Lesson, Trainer
-
-_MAX_STEPS = 200
-_CHECK_EVERY = 10
-# A falling rate at the end settles the noise that the last steps leave in clean images.
-_COOLING_STEPS = 15
-_LEVELLED_OFF = 0.05
-_BETAS = (0.8, 0.99)
+from provider_client.repair.training.trainer import Loss, Trainer
+from provider_client.repair.tuning import Schedule
 
 
 def share_left(now: Tensor, before: Tensor, clean: Tensor, groups: int) -> float:
@@ -32,7 +26,7 @@ def share_left(now: Tensor, before: Tensor, clean: Tensor, groups: int) -> float
 
 
 def distance(got: Tensor, wanted: Tensor) -> Tensor:
-    """Per row. Not squared, so that a few prompts whose picture flips do not rule the batch."""
+    """Each row's error. Not squared, so that a few flipped pictures do not rule a batch."""
     return ((got - wanted).square().flatten(1).mean(1) + 1e-3).sqrt()
 
 
@@ -40,29 +34,26 @@ def train_until_gone(
     job: RepairJob,
     name: str,
     adapters: Adapters,
-    lesson: Lesson,
+    loss: Loss,
     measure: Callable[[], float],
-    *,
-    batch_size: int,
-    goal: float,
-    rate: float,
+    schedule: Schedule,
 ) -> int:
-    """Returns the number of steps taken."""
-    settings = job.settings
-    ceiling = settings.steps or _MAX_STEPS
-    trainer = Trainer(job, name, adapters.parameters(), batch_size=batch_size, betas=_BETAS)
-    while trainer.steps < (last := min(ceiling, _last_step(trainer.readings, goal, ceiling))):
-        cooling = min(1.0, (last - trainer.steps) / _COOLING_STEPS)
-        trainer.step(lesson, (settings.learning_rate or rate) * cooling)
-        if trainer.steps % _CHECK_EVERY == 0 and last == ceiling:
+    """Trains the adapters until `measure` is low and level. Returns the number of steps."""
+    ceiling = job.settings.steps or schedule.max_steps
+    rate = job.settings.learning_rate or schedule.rate
+    parameters = adapters.parameters()
+    trainer = Trainer(job, name, parameters, batch_size=job.batch_size, betas=schedule.betas)
+    while trainer.steps < (last := min(ceiling, _last_step(trainer.readings, schedule, ceiling))):
+        trainer.step(loss, rate * min(1.0, (last - trainer.steps) / schedule.cooling_steps))
+        if trainer.steps % schedule.check_every == 0 and last == ceiling:
             with torch.no_grad():
                 trainer.readings.append(trainer.agreed(measure()))
         job.workspace.progress(f"repairing the {name}", trainer.steps, last)
     return trainer.steps
 
 
-def _last_step(readings: Sequence[float], goal: float, ceiling: int) -> int:
+def _last_step(readings: Sequence[float], schedule: Schedule, ceiling: int) -> int:
     for count, (earlier, reading) in enumerate(pairwise([1.0, *readings]), start=1):
-        if reading <= goal and earlier - reading < _LEVELLED_OFF:
-            return count * _CHECK_EVERY + _COOLING_STEPS
+        if reading <= schedule.goal and earlier - reading < schedule.levelled_off:
+            return count * schedule.check_every + schedule.cooling_steps
     return ceiling

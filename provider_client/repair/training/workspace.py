@@ -1,5 +1,6 @@
 """What a repair keeps on disk, so that it can resume, and so that its processes agree."""
 
+import hmac
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -12,41 +13,45 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from sentinel_core.encoding import sha256
+from provider_client.repair.processes import leads
+from sentinel_core.crypto import cipher
 from sentinel_core.errors import DamagedFileError
 from sentinel_core.files import write_atomically
-from sentinel_core.progress import Progress
+from sentinel_core.progress import Progress, silently
 
 T = TypeVar("T")
 Tensors = dict[str, Tensor]
 
 
 class Workspace:
-    """A subfolder per `job`, so that other arguments never resume from these files."""
+    """A repair's working folder. Text in it is encrypted under `key`, as it may be a user's.
 
-    def __init__(self, work: Path, job: str, processes: PartialState, progress: Progress) -> None:
-        self._folder = work / sha256(job.encode(errors="backslashreplace"))[:16]
+    Each `job` has a subfolder, so that other arguments never resume from these files.
+    """
+
+    def __init__(
+        self, work: Path, key: bytes, job: str, processes: PartialState, progress: Progress
+    ) -> None:
+        name = hmac.new(key, job.encode(errors="backslashreplace"), "sha256").hexdigest()[:16]
+        self._folder, self._key = work / name, key
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.processes = processes
-        self.progress: Progress = progress if processes.is_main_process else lambda *_: None
+        self.progress: Progress = progress if leads() else silently
 
     def value(self, name: str, kind: type[T], compute: Callable[[], T]) -> T:
-        """Computed once, by the main process."""
-        path = self._folder / f"{name}.json"
-        if self.processes.is_main_process and not path.exists():
+        """A value that the leading process computes once."""
+        path, context = self._folder / f"{name}.sealed", name.encode()
+        if leads() and not path.exists():
             # The standard library escapes lone surrogates, which a prompt may hold.
-            write_atomically(
-                path, [json.dumps(msgspec.to_builtins(compute())).encode()], private=True
-            )
+            text = json.dumps(msgspec.to_builtins(compute())).encode()
+            write_atomically(path, cipher.encrypt(self._key, context, [text]), private=True)
         self.processes.wait_for_everyone()
-        try:
-            return msgspec.convert(json.loads(path.read_bytes()), kind)
-        except ValueError as error:
-            raise self._damaged(path) from error
+        pieces = cipher.decrypt(self._key, context, [path.read_bytes()], _damaged(path))
+        return msgspec.convert(json.loads(b"".join(pieces)), kind)
 
     def tensors(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
-        """Computed once, by the main process."""
-        if self.processes.is_main_process and not self.has(name):
+        """Tensors that the leading process computes once."""
+        if leads() and not self.has(name):
             self.save(name, compute())
         self.processes.wait_for_everyone()
         return self.load(name)
@@ -76,10 +81,11 @@ class Workspace:
         try:
             return load_file(self._path(name))
         except SafetensorError as error:
-            raise self._damaged(self._path(name)) from error
+            raise _damaged(self._path(name)) from error
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}.safetensors"
 
-    def _damaged(self, path: Path) -> DamagedFileError:
-        return DamagedFileError(f"cannot read {path}; delete it and run the repair again")
+
+def _damaged(path: Path) -> DamagedFileError:
+    return DamagedFileError(f"cannot read {path}; delete it and run the repair again")
