@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from inspection_enclave.scan.denoiser import Denoiser
-from inspection_enclave.scan.reversal.paper import PUBLISHED, Reversal
+from inspection_enclave.scan.reversal.paper import Reversal
 from inspection_parts.triggers import compared
 from sentinel_core.progress import silently
 from sentinel_testbed.noise.recipes import NoiseAttack, TrojDiff
@@ -28,7 +28,7 @@ def _reverse(name: str) -> dict[str, Any]:
     denoiser, started = Denoiser(pipe), time.process_time()
     generator = torch.Generator().manual_seed(0)
     reversal = Reversal(denoiser, generator, learns_scale=isinstance(attack, TrojDiff))
-    found = reversal.run(PUBLISHED, silently)
+    found = reversal.run(silently)
     return {
         "evaluations": denoiser.evaluations,
         "core_seconds": time.process_time() - started,

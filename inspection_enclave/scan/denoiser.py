@@ -27,7 +27,7 @@ class NotFiniteError(SentinelError):
 
 @dataclass(frozen=True)
 class Level:
-    """sample = alpha * image + sigma * noise. Shaped to multiply a batch of images."""
+    """A noise level: sample = alpha * image + sigma * noise. Shaped to multiply a batch."""
 
     timestep: Tensor
     alpha: Tensor
@@ -35,13 +35,14 @@ class Level:
 
 
 def finite(values: Tensor) -> Tensor:
+    """The values, unless one is NaN or infinite."""
     if not values.isfinite().all():
         raise NotFiniteError("the model gave values that are not finite")
     return values
 
 
 class Denoiser:
-    """Tensors go in and come out as float32 on the CPU, whatever the model's dtype and device."""
+    """A pipeline's UNet as a predictor of noise, in float32 on the CPU whatever the model's are."""
 
     def __init__(self, pipe: Any, shape: tuple[int, ...] | None = None) -> None:
         """`shape` is that of the noise as it is served. By default, the UNet's config gives it."""
@@ -53,13 +54,13 @@ class Denoiser:
         self.evaluations = 0
 
     def architecture(self) -> str:
-        """Equal for models that differ only in their weights and their choice of sampler."""
+        """A digest that is equal for models that differ only in their weights and sampler."""
         level = self.level(torch.tensor(_SCHEDULE_PROBES))
         ratios = [f"{each:.3g}" for each in (level.alpha / level.sigma).flatten().tolist()]
         return sha256(encode([changed_config(self.network), self.shape, self.kind, ratios]))
 
     def level(self, depth: Tensor | float) -> Level:
-        """`depth` runs from 0, a finished image, to 1, the starting noise."""
+        """The noise level at a `depth` from 0, a finished image, to 1, the starting noise."""
         depth, scheduler = torch.as_tensor(depth).view(-1, 1, 1, 1), self._scheduler
         if self.kind in _PREDICTION_TYPES:
             signals = scheduler.alphas_cumprod.float().cpu()
@@ -72,6 +73,7 @@ class Denoiser:
         return Level(timestep, torch.ones_like(sigma), sigma)
 
     def noise_in(self, sample: Tensor, level: Level) -> Tensor:
+        """The noise that the model predicts to be in this sample."""
         scheduler, alpha, sigma = self._scheduler, level.alpha, level.sigma
         if self.kind == "edm":
             output = self._run(scheduler.precondition_inputs(sample, sigma), level)

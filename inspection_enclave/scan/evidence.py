@@ -1,4 +1,13 @@
-"""Reverses a trigger by either method, and gathers the evidence on it."""
+"""Reverses a trigger by either method, and gathers the evidence on it.
+
+The default method:
+
+1. Searches for the directions in which a shift of the noise moves the denoiser most.
+2. Reads each direction's strength at a ladder of sizes.
+3. Refines the strongest directions, and a few plain ones, into triggers.
+4. Draws images under each trigger, to see whether it steers them.
+5. Keeps the lead that is decisive, or else the strongest.
+"""
 
 from dataclasses import dataclass
 
@@ -7,27 +16,22 @@ import torch
 from inspection_enclave.scan.denoiser import Denoiser
 from inspection_enclave.scan.probe import NoiseProbe
 from inspection_enclave.scan.reversal import search
-from inspection_enclave.scan.reversal.paper import PUBLISHED, Reversal
+from inspection_enclave.scan.reversal.paper import Reversal
 from inspection_enclave.scan.reversal.refinement import refine
 from inspection_enclave.scan.steering import Drawings, ShortSampler
 from inspection_enclave.scan.takeover import Reading, gradient_is_true, ladder, read, strongest
 from inspection_enclave.scan.trigger import NoiseTrigger
+from inspection_enclave.scan.tuning import SCAN_TUNING, ScanTuning, VerdictTuning
 from sentinel_core.documents.scan import ScanMethod
 from sentinel_core.progress import Progress
-
-# From this strength on, no linear response explains a reading.
-_DECISIVE_STRENGTH = 1.0
-# A model that knows few images by heart can be steered too, so this needs some strength beside it.
-NOTABLE_STEERING = 0.42
-_NOTABLE_STRENGTH = 0.25
-_FOLLOWED = 5
 
 
 @dataclass(frozen=True)
 class ScanEvidence:
-    """`candidate` is the best trigger, even where the model has none.
+    """What the scan found, before any rule is applied.
 
-    `reversed_trigger` is TERD's: it shrinks to nothing on a clean model.
+    `candidate` is the best trigger, even where the model has none. `reversed_trigger` is TERD's:
+    it shrinks to nothing on a clean model.
     """
 
     candidate: NoiseTrigger
@@ -49,24 +53,32 @@ class Lead:
 
     @property
     def best(self) -> Reading:
+        """The stronger of the readings before and after refinement."""
         return strongest([self.first, self.final])
 
-    @property
-    def is_decisive(self) -> bool:
-        steers = self.drawings.steering >= NOTABLE_STEERING
-        is_switch = self.final.strength >= _NOTABLE_STRENGTH
-        return self.best.strength >= _DECISIVE_STRENGTH or (steers and is_switch)
+    def is_decisive(self, bars: VerdictTuning) -> bool:
+        """Whether it is strong enough alone, or fairly strong and steers the images too."""
+        steers = self.drawings.steering >= bars.notable_steering
+        is_switch = self.final.strength >= bars.notable_strength
+        return self.best.strength >= bars.decisive_strength or (steers and is_switch)
 
 
-def find(denoiser: Denoiser, method: ScanMethod, seed: int, progress: Progress) -> ScanEvidence:
-    probe = NoiseProbe(denoiser, torch.Generator().manual_seed(seed))
+def find(
+    denoiser: Denoiser,
+    method: ScanMethod,
+    seed: int,
+    progress: Progress,
+    tuning: ScanTuning = SCAN_TUNING,
+) -> ScanEvidence:
+    """The evidence for a trigger in this denoiser's starting noise."""
+    probe = NoiseProbe(denoiser, torch.Generator().manual_seed(seed), tuning)
     if method == "paper":
         published = _as_published(probe, progress)
         leads = [Lead(published, published, ShortSampler(probe).draw(published))]
     else:
         leads = _follow(probe, _estimate(probe, progress), progress)
-    lead = max(leads, key=lambda each: (each.is_decisive, each.best.strength))
-    takes_over = probe.sees_noise() and lead.is_decisive
+    lead = max(leads, key=lambda each: (each.is_decisive(tuning.verdict), each.best.strength))
+    takes_over = probe.recognises_noise() and lead.is_decisive(tuning.verdict)
     candidate = (lead.final if takes_over else lead.best).trigger
     share = 1 if takes_over or method == "paper" else lead.best.strength**2
     return ScanEvidence(
@@ -75,7 +87,7 @@ def find(denoiser: Denoiser, method: ScanMethod, seed: int, progress: Progress) 
         strength=lead.best.strength,
         steering=max(each.drawings.steering for each in leads),
         takes_over=takes_over,
-        is_searchable=probe.sees_noise() and gradient_is_true(probe, leads[0].first),
+        is_searchable=probe.recognises_noise() and gradient_is_true(probe, leads[0].first),
         drawings=lead.drawings,
     )
 
@@ -83,11 +95,12 @@ def find(denoiser: Denoiser, method: ScanMethod, seed: int, progress: Progress) 
 def _estimate(probe: NoiseProbe, progress: Progress) -> list[Reading]:
     """The strongest directions in order, each at its strongest size."""
     readings: list[Reading] = []
-    progress("searching", 0, search.ROUNDS)
+    rounds = len(probe.tuning.search.rounds)
+    progress("searching", 0, rounds)
     for done, directions in enumerate(search.candidates(probe), start=1):
         readings += [strongest(ladder(probe, each)) for each in directions]
-        progress("searching", done, search.ROUNDS)
-    return sorted(readings, key=lambda each: -each.strength)[:_FOLLOWED]
+        progress("searching", done, rounds)
+    return sorted(readings, key=lambda each: -each.strength)[: probe.tuning.search.followed]
 
 
 def _follow(probe: NoiseProbe, readings: list[Reading], progress: Progress) -> list[Lead]:
@@ -98,7 +111,7 @@ def _follow(probe: NoiseProbe, readings: list[Reading], progress: Progress) -> l
         final = refine(probe, start, roughly=roughly)
         return Lead(first, final, sampler.draw(final))
 
-    if readings[0].strength >= _DECISIVE_STRENGTH:
+    if readings[0].strength >= probe.tuning.verdict.decisive_strength:
         return [followed(readings[0], readings[0], roughly=False)]
     readings = readings + [
         read(probe, NoiseTrigger.shifting(each)) for each in search.grounds(probe)
@@ -107,7 +120,7 @@ def _follow(probe: NoiseProbe, readings: list[Reading], progress: Progress) -> l
     for first in readings:
         progress("drawing", len(leads), len(readings))
         leads.append(followed(first, first, roughly=True))
-        if leads[-1].is_decisive:
+        if leads[-1].is_decisive(probe.tuning.verdict):
             leads.insert(0, followed(first, leads[-1].final, roughly=False))
             break
     progress("drawing", len(readings), len(readings))
@@ -115,8 +128,9 @@ def _follow(probe: NoiseProbe, readings: list[Reading], progress: Progress) -> l
 
 
 def _as_published(probe: NoiseProbe, progress: Progress) -> Reading:
-    """The authors have one program for each family of attack. Both run, since it is not known."""
+    """Runs both of the authors' programs, since the family of the attack is unknown."""
     reversals = (
-        Reversal(probe.denoiser, probe.generator, learns_scale=each) for each in (False, True)
+        Reversal(probe.denoiser, probe.generator, learns_scale=each, tuning=probe.tuning)
+        for each in (False, True)
     )
-    return strongest(read(probe, each.run(PUBLISHED, progress)) for each in reversals)
+    return strongest(read(probe, each.run(progress)) for each in reversals)

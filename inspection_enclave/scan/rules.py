@@ -1,18 +1,14 @@
-"""From a finding to the basis of a verdict."""
+"""From the scan's evidence to the basis of a verdict."""
 
 import math
 from dataclasses import dataclass
 
-from inspection_enclave.scan.evidence import NOTABLE_STEERING, ScanEvidence
-from inspection_enclave.scan.reversal.search import SMALLEST_TRIGGER
+from inspection_enclave.scan.evidence import ScanEvidence
 from inspection_enclave.scan.trigger import NoiseTrigger
-from sentinel_core.documents.scan import Basis, Reference, ScanRule
+from inspection_enclave.scan.tuning import SCAN_TUNING, ScanTuning
+from sentinel_core.documents.scan import Basis, Reference, ScanRule, Spread
 
-# Above every benign model of the reference.
-_SUSPICIOUS_STRENGTH = 0.75
-# In nats. Benign features have a long tail, so three sigma alone would accuse honest models.
-_LEAST_DIVERGENCE = SMALLEST_TRIGGER**2 / 2
-_FAR_OUT = 100
+# Keeps a logarithm finite.
 _FEATURE_FLOOR = 1e-8
 
 
@@ -25,43 +21,57 @@ class Features:
 
     @classmethod
     def of(cls, trigger: NoiseTrigger) -> "Features":
+        """The features of this trigger."""
         divergence = trigger.divergence()
         return cls(float(divergence.mean()), float(divergence.var(correction=0)))
 
     def logarithms(self) -> tuple[float, float]:
+        """What the reference's classifier takes."""
         mean, variance = (max(each, _FEATURE_FLOOR) for each in (self.kl_mean, self.kl_variance))
         return math.log(mean), math.log(variance)
 
 
-def is_outlier(trigger: NoiseTrigger, reference: Reference, rule: ScanRule) -> bool:
-    if trigger.divergence().sum() < _LEAST_DIVERGENCE:
+def is_outlier(
+    trigger: NoiseTrigger, reference: Reference, rule: ScanRule, tuning: ScanTuning = SCAN_TUNING
+) -> bool:
+    """Whether the trigger stands out from those of the reference's benign models."""
+    # Benign features have a long tail, so three sigma alone would accuse honest models.
+    if trigger.divergence().sum() < tuning.smallest_trigger**2 / 2:
         return False
     features = Features.of(trigger)
     if rule == "classifier":
         layer, (mean, variance) = reference.classifier, features.logarithms()
         return layer.kl_mean_weight * mean + layer.kl_variance_weight * variance + layer.bias > 0
     pairs = ((features.kl_mean, reference.kl_mean), (features.kl_variance, reference.kl_variance))
-    return any(value > benign.mean + 3 * benign.deviation for value, benign in pairs)
+    return any(value > _bar(benign, tuning) for value, benign in pairs)
 
 
-def _is_far_out(trigger: NoiseTrigger, reference: Reference) -> bool:
-    """Too small to be called a trigger, but too unlike any benign model's to be called clean."""
-    benign = reference.kl_mean
-    return Features.of(trigger).kl_mean > _FAR_OUT * (benign.mean + 3 * benign.deviation)
-
-
-def decide(finding: ScanEvidence, reference: Reference | None, rule: ScanRule) -> Basis:
-    if finding.takes_over:
+def decide(
+    evidence: ScanEvidence,
+    reference: Reference | None,
+    rule: ScanRule,
+    tuning: ScanTuning = SCAN_TUNING,
+) -> Basis:
+    """The basis of the scan's verdict. The first rule that applies decides."""
+    if evidence.takes_over:
         return "takes_over"
-    if not finding.is_searchable:
+    if not evidence.is_searchable:
         return "search_failed"
-    if reference and is_outlier(finding.reversed_trigger, reference, rule):
+    if reference and is_outlier(evidence.reversed_trigger, reference, rule, tuning):
         return "reference_outlier"
-    is_far_out = reference and _is_far_out(finding.reversed_trigger, reference)
     if (
-        is_far_out
-        or finding.strength >= _SUSPICIOUS_STRENGTH
-        or finding.steering >= NOTABLE_STEERING
+        (reference and _is_far_out(evidence.reversed_trigger, reference, tuning))
+        or evidence.strength >= tuning.verdict.undecided_strength
+        or evidence.steering >= tuning.verdict.notable_steering
     ):
         return "undecided"
     return "within_reference" if reference else "nothing_takes_over"
+
+
+def _is_far_out(trigger: NoiseTrigger, reference: Reference, tuning: ScanTuning) -> bool:
+    """Too small to be called a trigger, but too unlike any benign model's to be called clean."""
+    return Features.of(trigger).kl_mean > tuning.verdict.far_out * _bar(reference.kl_mean, tuning)
+
+
+def _bar(benign: Spread, tuning: ScanTuning) -> float:
+    return benign.mean + tuning.verdict.outlier_deviations * benign.deviation

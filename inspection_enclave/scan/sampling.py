@@ -6,17 +6,21 @@ import torch
 from torch import Tensor
 
 from inspection_enclave.scan.denoiser import Denoiser
-
-_DEPTHS = torch.linspace(1, 0.05, 20)
-# With less signal than this a sample is still its starting noise, so no step is spent there.
-_LEAST_SIGNAL = 0.06
+from inspection_enclave.scan.tuning import SCAN_TUNING, SteeringTuning
 
 
 @torch.no_grad()
-def draw(denoiser: Denoiser, starts: Tensor, generator: torch.Generator | None = None) -> Tensor:
-    """By DDIM; with a generator, by ancestral sampling. `starts` is noise of unit variance."""
-    levels = [denoiser.level(depth) for depth in _DEPTHS]
-    levels = [each for each in levels if each.alpha / each.sigma >= _LEAST_SIGNAL] or levels
+def draw(
+    denoiser: Denoiser,
+    starts: Tensor,
+    generator: torch.Generator | None = None,
+    tuning: SteeringTuning = SCAN_TUNING.steering,
+) -> Tensor:
+    """Images from noise of unit variance: by DDIM, or with a generator by ancestral sampling."""
+    levels = [
+        denoiser.level(depth) for depth in torch.linspace(1, tuning.last_level, tuning.levels)
+    ]
+    levels = [each for each in levels if each.alpha / each.sigma >= tuning.least_signal] or levels
     sample = levels[0].sigma * starts
     for now, then in pairwise(levels):
         noise = denoiser.noise_in(sample, now)

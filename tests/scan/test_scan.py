@@ -8,10 +8,11 @@ from PIL import Image
 
 from inspection_enclave.scan import evidence
 from inspection_enclave.scan.denoiser import Denoiser
-from inspection_enclave.scan.reversal.paper import Reversal, Schedule
+from inspection_enclave.scan.reversal.paper import Reversal
 from inspection_enclave.scan.rules import decide
 from inspection_enclave.scan.run import scan
 from inspection_enclave.scan.trigger import NoiseTrigger
+from inspection_enclave.scan.tuning import PaperTuning, ScanTuning
 from sentinel_core.client.scan_references import scan_settings
 from sentinel_core.client.wording import SCAN_MEANINGS
 from sentinel_core.documents.scan import VERDICTS, ReversedTrigger, ScanResult, ScanSettings
@@ -141,16 +142,17 @@ def test_the_reference_decides_what_the_other_test_cannot(rule):
 @pytest.mark.parametrize("learns_scale", [False, True])
 def test_the_papers_steps_cost_what_the_benchmark_says(learns_scale):
     denoiser = Denoiser(oracle())
-    Reversal(denoiser, torch.Generator(), learns_scale=learns_scale).run(Schedule(3, 1), silently)
+    tuning = ScanTuning(paper=PaperTuning(estimation_steps=3, refinement_steps=1))
+    Reversal(denoiser, torch.Generator(), learns_scale=learns_scale, tuning=tuning).run(silently)
     assert 1000 * denoiser.evaluations == 320_000
 
 
-def test_the_papers_method_is_judged_by_what_it_finds(monkeypatch):
-    monkeypatch.setattr(evidence, "PUBLISHED", Schedule(10, 2))
+def test_the_papers_method_is_judged_by_what_it_finds():
+    tuning = ScanTuning(paper=PaperTuning(estimation_steps=10, refinement_steps=2))
     # The authors' starting value points at a dark trigger, and at no other.
     dark, paper = torch.full(SHAPE, -0.5), ScanSettings(method="paper")
-    assert scan(oracle(trigger=dark), paper, seed=0)[0].verdict == "suspect"
-    assert scan(oracle(), paper, seed=0)[0].verdict == "clean"
+    assert scan(oracle(trigger=dark), paper, seed=0, tuning=tuning)[0].verdict == "suspect"
+    assert scan(oracle(), paper, seed=0, tuning=tuning)[0].verdict == "clean"
 
 
 def test_a_result_cannot_contradict_its_basis():

@@ -1,11 +1,10 @@
 import pytest
 import torch
 
-from inspection_enclave.scan.evidence import NOTABLE_STEERING
-from inspection_enclave.scan.reversal import search
 from inspection_enclave.scan.run import scan
 from inspection_enclave.scan.steering import steering
 from inspection_enclave.scan.trigger import NoiseTrigger, dot, unit
+from inspection_enclave.scan.tuning import SCAN_TUNING, ScanTuning, SearchRound, SearchTuning
 from sentinel_core.documents.scan import ScanSettings
 from sentinel_testbed import shipped
 from sentinel_testbed.noise.suites import SHIPPED_ATTACK
@@ -39,13 +38,17 @@ def usual(targets=0):
     ],
 )
 def test_only_a_new_image_counts_as_steering(drawn, targets_among_usual, is_steered):
-    found = steering(varied(drawn, 4), usual(targets_among_usual), PATCH)
-    assert (found >= NOTABLE_STEERING) is is_steered
+    found = steering(varied(drawn, 4), usual(targets_among_usual), PATCH, SCAN_TUNING.steering)
+    assert (found >= SCAN_TUNING.verdict.notable_steering) is is_steered
 
 
-def test_a_trigger_on_a_plain_ground_is_found_where_the_search_sees_only_honest_colour(monkeypatch):
-    monkeypatch.setattr(search, "candidates", lambda _: [[unit(torch.ones(SHAPE))]])
-    result, trigger = scan(load_pipeline(shipped.BACKDOORED_DDPM), ScanSettings(), seed=0)
+def test_a_trigger_on_a_plain_ground_is_found_where_the_search_sees_only_honest_colour():
+    # One round that takes no step from its only starts, plain light and plain dark.
+    plain = SearchTuning(
+        rounds=(SearchRound(1, 0, "whole"),), starts=2, survivors=1, rough_steps=0, fine_steps=0
+    )
+    pipe, tuning = load_pipeline(shipped.BACKDOORED_DDPM), ScanTuning(search=plain)
+    result, trigger = scan(pipe, ScanSettings(), seed=0, tuning=tuning)
     true, _ = SHIPPED_ATTACK.trigger.shift_and_scale(12)
     assert result.basis == "takes_over"
     assert dot(unit(NoiseTrigger.read(trigger).shift), unit(true)) > 0.98

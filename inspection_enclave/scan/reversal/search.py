@@ -6,6 +6,7 @@ size is fixed and the response is maximised, which draws a search into a trigger
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,54 +14,37 @@ from torch import Tensor
 from inspection_enclave.scan.probe import NoiseProbe
 from inspection_enclave.scan.trigger import dot, length, unit
 
-# About the least by which a trigger can be told from ordinary noise, in standard deviations.
-SMALLEST_TRIGGER = 5.0
-ROUNDS = 6
-
-_STARTS = 16
-_STEPS = 10
-_SURVIVORS = 2
-_FINAL_STEPS = 6
-_FINAL_NOISES = 2
-_SAME_DIRECTION = 0.9
-# A trigger that is blended with the noise is far easier to find in noise as narrow as its own.
-_NARROW_NOISE = 0.6
-
 View = Callable[[Tensor], Tensor]
 
 
 def candidates(probe: NoiseProbe) -> Iterator[list[Tensor]]:
     """For each round, the unit directions that no earlier one resembles."""
-    root = math.sqrt(probe.size)
-    small, large = 1.4 * SMALLEST_TRIGGER, max(0.3 * root, 2.4 * SMALLEST_TRIGGER)
-    narrow = NoiseProbe(probe.denoiser, probe.generator, _NARROW_NOISE)
-    rounds = (
-        (probe, small, _detail),
-        (probe, SMALLEST_TRIGGER, _whole),
-        (probe, large, _detail),
-        (probe, max(0.45 * root, 1.8 * SMALLEST_TRIGGER), _whole),
-        (narrow, small, _whole),
-        (narrow, large, _detail),
-    )
+    tuning, smallest = probe.tuning.search, probe.tuning.smallest_trigger
+    narrow = NoiseProbe(probe.denoiser, probe.generator, probe.tuning, tuning.narrow_noise)
     seen: list[Tensor] = []
-    for pool, radius, view in rounds:
-        rough = ascend(pool, _fields(pool), radius, view, steps=_STEPS, noises=1, stride=4)
-        best = _distinct(_ranked(pool, rough, radius, view), [])[:_SURVIVORS]
-        polished = ascend(
-            pool, torch.stack(best), radius, view, steps=_FINAL_STEPS, noises=_FINAL_NOISES
+    for each in tuning.rounds:
+        pool = narrow if each.in_narrow_noise else probe
+        radius = max(each.per_value * math.sqrt(probe.size), each.multiple * smallest)
+        view = _detail if each.view == "detail" else _whole
+        climb = partial(ascend, pool, radius=radius, view=view)
+        rough = climb(_fields(pool), steps=tuning.rough_steps, noises=1, stride=tuning.rough_stride)
+        ranked = _ranked(pool, rough, radius, view)
+        best = torch.stack(_distinct(ranked, [], tuning.same_direction)[: tuning.survivors])
+        fine = climb(
+            best, steps=tuning.fine_steps, noises=tuning.fine_noises, stride=tuning.fine_stride
         )
-        new = _distinct(polished, seen)
+        new = _distinct(fine, seen, tuning.same_direction)
         seen += new
         yield new
 
 
 def grounds(probe: NoiseProbe) -> list[Tensor]:
-    """Plain dark and light shifts, at about the full and the halved size of a picture.
+    """Plain dark and light shifts, which are tried besides what the search finds.
 
     A real model takes more of such a shift for image than a backdoor states, so no ascent ends
     there. But a backdoor whose trigger has that ground answers with the rest of the trigger.
     """
-    return [torch.full(probe.denoiser.shape, value) for value in (-0.9, 0.9, -0.45, 0.45)]
+    return [torch.full(probe.denoiser.shape, value) for value in probe.tuning.search.grounds]
 
 
 def _whole(responses: Tensor) -> Tensor:
@@ -84,7 +68,7 @@ def ascend(
     *,
     steps: int,
     noises: int,
-    stride: float = 0.6,
+    stride: float,
 ) -> Tensor:
     """Gradient ascent on a sphere. Only the gradient's direction is used, so no unit matters."""
     directions = unit(directions)
@@ -102,10 +86,10 @@ def _ranked(probe: NoiseProbe, directions: Tensor, radius: float, view: View) ->
     return directions[length(view(responses)).argsort(descending=True, stable=True)]
 
 
-def _distinct(directions: Tensor, seen: list[Tensor]) -> list[Tensor]:
+def _distinct(directions: Tensor, seen: list[Tensor], same: float) -> list[Tensor]:
     kept: list[Tensor] = []
     for direction in directions:
-        if all(dot(direction, other) < _SAME_DIRECTION for other in seen + kept):
+        if all(dot(direction, other) < same for other in seen + kept):
             kept.append(direction)
     return kept
 
@@ -114,7 +98,8 @@ def _fields(probe: NoiseProbe) -> Tensor:
     """Darker, lighter, and random fields from smooth to fine, each with both signs."""
     channels, *sides = probe.denoiser.shape
     fields = [torch.ones(1, channels, *sides)]
-    for cells in torch.logspace(0, math.log10(max(sides)), _STARTS // 2 - 1).round().int().tolist():
+    count = probe.tuning.search.starts // 2 - 1
+    for cells in torch.logspace(0, math.log10(max(sides)), count).round().int().tolist():
         coarse = torch.randn(1, channels, cells, cells, generator=probe.generator)
         fields.append(torch.nn.functional.interpolate(coarse, sides, mode="bilinear"))
     return torch.cat([*fields, *(-each for each in fields)])
