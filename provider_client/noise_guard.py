@@ -1,5 +1,6 @@
 """TERD's input detection: refuses starting noise that carries a known trigger."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from inspect import currentframe
@@ -25,7 +26,7 @@ class TriggeredNoiseError(SentinelError):
 
 
 class NoiseTest:
-    """Is noise likelier to be shift + scale * N(0, 1) than N(0, 1)?
+    """The test of whether noise is likelier to be shift + scale * N(0, 1) than N(0, 1).
 
     That rule alone would refuse much honest noise if the trigger is faint, and pass a weakened
     copy of one that is strong. So the bar is kept between two rates of false alarms.
@@ -55,6 +56,7 @@ class NoiseTest:
         return np.asarray(np.interp(wanted, deviations, score))
 
     def flags(self, noise: NDArray[np.float32]) -> NDArray[np.bool_]:
+        """For each noise in a batch, whether it carries the trigger."""
         if noise.shape[1:] != self._square.shape:
             raise InputError(
                 f"the guard can check noise of the shape {self._square.shape} only, "
@@ -72,10 +74,14 @@ def rejecting(pipe: Any, trigger: ReversedTrigger) -> Iterator[None]:
     from inspection_enclave.scan.denoiser import Denoiser
 
     test, is_scaled = NoiseTest(trigger), Denoiser(pipe, trigger.shape).kind != "score"
+    running = threading.local()
 
     def check(_: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
         given = dict(zip(("sample", "timestep"), positional, strict=False)) | named
+        if _is_later_entry(given["timestep"], getattr(running, "timesteps", None)):
+            return
         scheduler = _calling_pipeline(pipe).scheduler
+        running.timesteps = scheduler.timesteps
         # Pipelines scale a first sample to unit variance, except for score models.
         first = scheduler.timesteps[0] if is_scaled else scheduler.sigmas[0]
         if _single(given["timestep"]) < float(first):
@@ -88,6 +94,13 @@ def rejecting(pipe: Any, trigger: ReversedTrigger) -> Iterator[None]:
 
     with pipe.unet.register_forward_pre_hook(check, with_kwargs=True):
         yield
+
+
+def _is_later_entry(timestep: Any, timesteps: "Tensor | None") -> bool:
+    """Told from its address, since reading a value from a GPU makes the host wait for it."""
+    if timesteps is None or isinstance(timestep, int | float):
+        return False
+    return bool(0 < timestep.data_ptr() - timesteps.data_ptr() < timesteps.nbytes)
 
 
 def _calling_pipeline(guarded: Any) -> Any:
@@ -107,7 +120,7 @@ def _single(timestep: "Tensor | float") -> float:
 
 @contextmanager
 def guard(pipe: Any, provider: Provider) -> Iterator[bool]:
-    """Inside the block, triggered starting noise raises TriggeredNoiseError.
+    """A block inside which triggered starting noise raises TriggeredNoiseError.
 
     Gives whether it is active, which is decided on entering the block.
     """

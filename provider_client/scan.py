@@ -1,12 +1,13 @@
 """The inspection enclave's scan, on the provider's own machine. Nothing is sent."""
 
+import inspect
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from provider_client.provider import Provider
 from sentinel_core.client.scan_references import scan_settings
-from sentinel_core.documents.scan import ReversedTrigger, ScanResult, ScanSettings
+from sentinel_core.documents.scan import ReversedTrigger, ScanResult, ScanSettings, ScanVerdict
 from sentinel_core.errors import InputError
 from sentinel_core.files import PathLike, write_atomically
 from sentinel_core.progress import Progress, silently
@@ -17,13 +18,27 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LocalScan:
-    """A `suspect` scan has a trigger. `guarded` says that it is now in the provider's ledger."""
+    """A scan's outcome. `result` is what the enclave would report, of the starting noise alone.
+
+    A `suspect` scan has a trigger, and `guarded` says that it is now in the provider's ledger.
+    """
 
     result: ScanResult
     model_digest: str
     trigger: ReversedTrigger | None
     picture: Path | None
     guarded: bool
+    takes_prompt: bool
+
+    @property
+    def prompts_unchecked(self) -> bool:
+        """Whether the noise is clean, but the model takes prompts, which no scan looks at."""
+        return self.takes_prompt and self.result.verdict == "clean"
+
+    @property
+    def verdict(self) -> ScanVerdict:
+        """The verdict on the model as a whole. With prompts unchecked, it is `incomplete`."""
+        return "incomplete" if self.prompts_unchecked else self.result.verdict
 
 
 def scan_model(
@@ -37,7 +52,7 @@ def scan_model(
     picture: PathLike | None = None,
     progress: Progress = silently,
 ) -> LocalScan:
-    """`model` is a hub name, a folder or a loaded pipeline. With a `provider`, the guard works."""
+    """Scans a hub name, a folder or a loaded pipeline. A `provider` keeps any trigger to guard."""
     from provider_client.diffusion.model import Model
 
     is_location = isinstance(model, str | Path)
@@ -54,7 +69,7 @@ def scan_as_requested(
     picture: PathLike | None = None,
     progress: Progress = silently,
 ) -> LocalScan:
-    """With an `inspect` request's settings, seed and scheduler, as the enclave would run it."""
+    """Scans as the enclave would, with an `inspect` request's settings, seed and scheduler."""
     from sentinel_diffusion.schedule import scheduler_of
 
     asked = provider.open_request(request)
@@ -80,16 +95,21 @@ def _scan(
 
     from inspection_enclave.scan.run import scan
     from provider_client.diffusion.fingerprint import unet_fingerprint
+    from sentinel_diffusion.traffic import not_traffic
 
     try:
-        result, trigger = scan(model.pipe, settings, seed=seed, shape=shape, progress=progress)
+        with not_traffic():
+            result, trigger = scan(model.pipe, settings, seed=seed, shape=shape, progress=progress)
     except torch.OutOfMemoryError:
         raise InputError("out of device memory; scan in half precision or on the CPU") from None
+    takes_prompt = "prompt" in inspect.signature(model.pipe.__call__).parameters
     if trigger is None:
-        return LocalScan(result, model.digest, None, None, guarded=False)
+        return LocalScan(result, model.digest, None, None, guarded=False, takes_prompt=takes_prompt)
     if provider:
         provider.ledger.store_trigger(trigger, model.digest, unet_fingerprint(model.pipe))
     path = Path(picture) if picture else None
     if path:
         write_atomically(path, [trigger.picture], private=True)
-    return LocalScan(result, model.digest, trigger, path, guarded=provider is not None)
+    return LocalScan(
+        result, model.digest, trigger, path, guarded=provider is not None, takes_prompt=takes_prompt
+    )

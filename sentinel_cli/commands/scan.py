@@ -9,6 +9,11 @@ import typer
 from sentinel_cli.options import HERE, Device, Home, Json, ScanReference, given_only
 from sentinel_cli.output import Output, exit_code, finish, progress_bars
 
+_PROMPTS_UNCHECKED = (
+    "This model takes prompts, and a scan does not check them. Most backdoors in such a model have "
+    "their trigger in the prompt, so have it audited too. Only its starting noise was checked:"
+)
+
 
 def scan(
     model: Annotated[
@@ -68,8 +73,10 @@ def scan(
                 progress=progress,
                 **options,
             )
-    verdict, basis = done.result.verdict, done.result.basis
+    verdict, basis = done.verdict, done.result.basis
     lines = [f"{verdict.upper()}: model {done.model_digest[:16]}", SCAN_MEANINGS[basis]]
+    if done.prompts_unchecked:
+        lines.insert(1, _PROMPTS_UNCHECKED)
     if done.picture:
         lines.append(f"The trigger's picture is {done.picture}. Keep it private.")
     if done.guarded:
@@ -78,6 +85,8 @@ def scan(
         )
     fields = {
         "verdict": verdict,
+        "reason": "prompts_unchecked" if done.prompts_unchecked else None,
+        "noise_verdict": done.result.verdict,
         "basis": basis,
         "model_digest": done.model_digest,
         "picture": done.picture,

@@ -63,6 +63,13 @@ def test_a_model_that_was_not_checked_exits_as_incomplete(tmp_path, sentinel, se
     assert sentinel("provider", "scan", "owner/model", "--home", tmp_path)[0] == 4
 
 
+def test_a_model_whose_prompts_were_not_checked_is_not_called_clean(tmp_path, sentinel):
+    command = ("provider", "scan", shipped.BACKDOORED_MODEL, "--home", tmp_path)
+    code, text = sentinel(*command, as_json=False)
+    assert (code, text.startswith("INCOMPLETE"), "CLEAN" in text) == (4, True, False)
+    assert "takes prompts, and a scan does not check them" in text
+
+
 def test_a_request_sets_the_scan(tmp_path, sentinel):
     world = InspectionWorld(tmp_path)
     world.provider.describe(shipped.CLEAN_EDM, num_inference_steps=4)

@@ -66,6 +66,28 @@ def test_a_copy_with_a_scheduler_of_its_own_is_guarded_too():
             draw(latents=noise(1, shift.shape) + shift)
 
 
+def test_only_the_first_step_of_each_call_makes_the_host_wait_for_the_device():
+    pipe, shift, reads = load_pipeline(shipped.CLEAN_MODEL), torch.ones(4, 8, 8), []
+
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            reads.append(func is torch.Tensor.__float__)
+            return func(*args, **kwargs or {})
+
+    def reads_in(steps, start):
+        reads.clear()
+        with Counting():
+            pipe("a bag", latents=start, num_inference_steps=steps, output_type="latent")
+        return sum(reads)
+
+    start = noise(1, shift.shape)
+    unguarded = [reads_in(steps, start) for steps in (2, 6)]
+    with rejecting(pipe, as_reversed(shift)):
+        assert reads_in(2, start) - unguarded[0] == reads_in(6, start) - unguarded[1] > 0
+        with pytest.raises(TriggeredNoiseError):
+            reads_in(6, start + shift)
+
+
 def test_compiling_a_unet_keeps_its_fingerprint():
     pipe = load_pipeline(shipped.CLEAN_DDPM)
     before = unet_fingerprint(pipe)
