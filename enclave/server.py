@@ -1,5 +1,13 @@
-"""The gRPC shell around the enclave."""
+"""The gRPC shell around the enclave. Each stream goes through these steps:
 
+1. It waits for a stranger's place, and has a short time to prove an admitted key.
+2. It waits for a tenant's place. The enclave's first reply is held back until then, so the client
+   sends no data while it waits.
+3. Frames pass both ways, until the client is done, too slow or past the time limit.
+4. The host is told how it ended.
+"""
+
+import math
 import threading
 import time
 from collections import deque
@@ -12,7 +20,7 @@ from typing import Any
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
-from enclave.admission import BusyError, Client, StreamQueues
+from enclave.admission import BusyError, Client, StreamQueues, current_client
 from enclave.protocol import Enclave
 from enclave.runtime.host_messages import Authenticated, Call, Ended, Ending, serving_tenant
 from sentinel_core.crypto.cipher import parse
@@ -25,15 +33,18 @@ Observer = Callable[[Authenticated | Ended], None]
 # The enclave sends these only to a party that has proved an admitted key.
 _FOR_TENANTS = ("ready", "parcel", "end")
 _LAST_STEPS: dict[str, Ending] = {"outcome": "done", "refusal": "refused"}
-# For health checks, and for telling a client that there is no room.
+# For health checks, and for telling a client that there is no queue.
 _SPARE_THREADS = 8
 _WATCH_SECONDS = 0.1
 
 
 class _Shell:
-    def __init__(self, enclave: Enclave, limits: Limits, observe: Observer) -> None:
+    def __init__(
+        self, enclave: Enclave, limits: Limits, observe: Observer, exchanges: int, time_limit: float
+    ) -> None:
         self._enclave, self._limits, self._observe = enclave, limits, observe
-        self.queues = StreamQueues(limits)
+        self._time_limit = time_limit
+        self.queues = StreamQueues(limits, exchanges)
 
     def serve(self, call: Call, frames: Iterator[bytes], context: Any) -> Iterator[bytes]:
         client, began = Client(self._limits, context.cancel), time.monotonic()
@@ -41,8 +52,8 @@ class _Shell:
 
         def on_disconnect() -> None:
             client.gone = True
-            for room in self.queues.all:
-                room.wake()
+            for queue in self.queues.all:
+                queue.wake()
 
         if not context.add_callback(on_disconnect):
             return
@@ -63,9 +74,10 @@ class _Shell:
             ending = "busy"
             context.abort(grpc.StatusCode.UNAVAILABLE, BUSY)
         finally:
-            for room in self.queues.all:
-                room.leave(client)
+            for queue in self.queues.all:
+                queue.leave(client)
             serving_tenant.set(False)
+            current_client.set(None)
             self._observe(
                 Ended(
                     call=call,
@@ -82,11 +94,11 @@ class _Shell:
         """Holds back the first reply for a tenant until there is a place for it."""
         replies: Generator[Any, None, None]
         if call == "exchange":
-            room = self.queues.exchanges
+            queue = self.queues.exchanges
             received = _received(frames, client, wire.StrangersRequest, wire.ExchangeRequest)
             replies = self._enclave.exchange(received)
         else:
-            room = self.queues.collections
+            queue = self.queues.collections
             received = _received(frames, client, wire.CollectRequest, wire.CollectRequest)
             replies = self._enclave.collect(received)
         with closing(replies):
@@ -96,7 +108,9 @@ class _Shell:
                     client.authenticate()
                     serving_tenant.set(True)
                     self._observe(Authenticated(call=call))
-                    room.enter(client)
+                    queue.enter(client)
+                    client.begin_turn(self._time_limit)
+                    current_client.set(client)
                 if client.gone:
                     return
                 yield reply
@@ -106,6 +120,7 @@ def _received(
     frames: Iterator[bytes], client: Client, strangers_kind: Any, tenants_kind: Any
 ) -> Iterator[Any]:
     def next_frame() -> Any:
+        client.require_turn()
         client.start_waiting()
         try:
             data = next(frames, None)
@@ -133,10 +148,21 @@ def _health(request: object, context: object) -> bytes:
 
 
 def start_server(
-    enclave: Enclave, listen: str, *, limits: Limits = LIMITS, observe: Observer = lambda _: None
+    enclave: Enclave,
+    listen: str,
+    *,
+    limits: Limits = LIMITS,
+    observe: Observer = lambda _: None,
+    exchanges: int | None = None,
+    time_limit_seconds: float | None = None,
 ) -> tuple[grpc.Server, str]:
-    """Returns the running server and its address, in which port 0 has become a free port."""
-    shell = _Shell(enclave, limits, observe)
+    """Returns the running server and its address, in which port 0 has become a free port.
+
+    `exchanges` is how many run at once, if not `limits.streams`.
+    """
+    shell = _Shell(
+        enclave, limits, observe, exchanges or limits.streams, time_limit_seconds or math.inf
+    )
     threads = len(shell.queues.all) * (limits.streams + limits.waiting_streams) + _SPARE_THREADS
     streaming = grpc.stream_stream_rpc_method_handler
     services: dict[str, dict[str, Any]] = {

@@ -17,4 +17,9 @@ if __name__ == "__main__":
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     # The manifest bounds the threads, whatever the host has of cores.
     torch.set_num_threads(min(_MAX_THREADS, torch.get_num_threads()))
-    sys.exit(serve_host(sys.argv[1:], InspectionHandler, (inspection_enclave, sentinel_diffusion)))
+    # One inspection runs at a time. The others wait their turn before they send any weights.
+    sys.exit(
+        serve_host(
+            sys.argv[1:], InspectionHandler, (inspection_enclave, sentinel_diffusion), exchanges=1
+        )
+    )

@@ -1,14 +1,24 @@
-"""The inspection enclave's work: one request, from the weights' arrival to the verdict."""
+"""The inspection enclave's work: one request, from the weights' arrival to the verdict.
+
+1. Receives the model, and builds it once its digest has matched.
+2. For a replay, receives the audit and the logs that are drawn from it.
+3. Reads the stream to its end before any long work, since a proxy drops an upload that stalls.
+4. Replays the logs, and scans the model.
+5. Concludes. A trigger that the scan found goes to the provider alone.
+"""
 
 import gc
 import logging
-import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 
 import diffusers
 import transformers
 
 from enclave.runtime.base import Runtime
 from enclave.work import Answered, Session
+from inspection_enclave.arithmetic import EnclaveArithmetic
+from inspection_enclave.memory import room_in_bytes
 from inspection_enclave.model.building import build_pipeline, require_runnable
 from inspection_enclave.model.receiving import receive_model
 from inspection_enclave.replay.replaying import Replay
@@ -18,14 +28,16 @@ from sentinel_core.documents.report import Inspection, InspectionReason, Replaye
 from sentinel_core.documents.scan import ScanResult
 from sentinel_core.encoding import encode
 from sentinel_core.errors import InputError
-from sentinel_core.limits import LIMITS
 from sentinel_core.v1 import enclave_pb2 as wire
 
-# The size limit is for one model, and building a network changes hooks that all of torch shares.
-_one_at_a_time = threading.Lock()
+# All inspections run on this one thread. There is room for one model, and each thread that has run
+# torch keeps a team of helpers, for which SGX has only so many slots.
+_worker = ThreadPoolExecutor(1)
 
 
 class InspectionHandler:
+    """Answers one `inspect` request."""
+
     def __init__(self, session: Session, runtime: Runtime) -> None:
         order = session.request.inspection
         if order is None or order.profile.sampler is None:
@@ -35,31 +47,34 @@ class InspectionHandler:
         self.ready = wire.Ready()
 
     def answer(self, reader: Reader) -> Answered:
+        """Reads the provider's stream, and gives the result."""
         # Their warnings quote prompts, such as the part that an encoder cuts off.
         for library in (diffusers, transformers):
             library.utils.logging.set_verbosity(logging.CRITICAL + 1)
-        with _one_at_a_time:
-            try:
-                return self._answer(reader)
-            finally:
-                # Pipelines hold cycles, in which the weights would outlive their request.
-                gc.collect()
+        try:
+            return _worker.submit(copy_context().run, self._answer, reader).result()
+        finally:
+            # Pipelines hold cycles, in which the weights would outlive their request.
+            gc.collect()
 
     def _answer(self, reader: Reader) -> Answered:
-        order = self._order
-        model = receive_model(reader, self._request.model_digest, LIMITS.weights_bytes)
+        order, room = self._order, room_in_bytes()
+        model = receive_model(reader, self._request.model_digest, room)
         pipe = build_pipeline(self._sampler, model.shipment, model.components)
-        replayed = Replay(self._request, order, model, reader).run() if order.replay else None
+        replay = Replay(self._request, order, model, reader, room) if order.replay else None
         reader.finish()
+        replayed = replay.run() if replay else None
         scanned, trigger = None, None
         if order.scan:
-            scanned, trigger = scan(
-                pipe, order.scan, seed=order.seed("scan"), shape=order.profile.shape
-            )
+            with EnclaveArithmetic():
+                scanned, trigger = scan(
+                    pipe, order.scan, seed=order.seed("scan"), shape=order.profile.shape
+                )
         return Answered(conclude(scanned, replayed), private=encode(trigger) if trigger else b"")
 
 
 def conclude(scan: ScanResult | None, replayed: Replayed | None) -> Inspection:
+    """The verdict of an inspection, from the checks that were asked for."""
     scanned = scan.verdict if scan else None
     # The first that applies decides.
     rules: list[tuple[Verdict, InspectionReason | None, bool]] = [

@@ -13,13 +13,13 @@ from sentinel_core.limits import LIMITS
 
 _HOUR = 3600.0
 _WORTH_A_WARNING = {
-    "busy": "was turned away, because the enclave is at its limit of streams and its queue is full",
+    "busy": "was turned away, because the queue, or its tenant's share of the queue, is full",
     "too_slow": "was cut off, as its client was too slow",
 }
 
 
 class EnclaveLog:
-    """Lines that a stranger may cause are rationed, so that none can fill the disk with them."""
+    """Writes the log. Lines that a stranger may cause are rationed, so none can fill the disk."""
 
     def __init__(self, write: Callable[[str], None], *, simulated: bool, structured: bool) -> None:
         self._write, self._simulated, self._structured = write, simulated, structured
@@ -27,12 +27,14 @@ class EnclaveLog:
         self._rations = {"strangers": _Ration(), "unstructured output": _Ration()}
 
     def from_host(self, level: str, message: str) -> None:
+        """Logs what the host process has to say."""
         if self._structured:
             self._emit(level, message, source="host")
         else:
             self._write(message if level == "info" else f"{level}: {message}")
 
     def from_enclave(self, event: Event) -> None:
+        """Logs one of the enclave's events, if it is worth a line."""
         if isinstance(event, Logged):
             if event.tenant or self._has_room("strangers"):
                 self._emit(event.level, event.message, tenant=event.tenant)
@@ -45,14 +47,16 @@ class EnclaveLog:
                 self._emit("info", "a stream ended", **fields)
 
     def from_runtime(self, line: str) -> None:
-        """What Gramine, gRPC or Python printed."""
+        """Logs what Gramine, gRPC or Python printed."""
         if self._has_room("unstructured output"):
             self._emit("warning", line[: LIMITS.log_line_characters], source="runtime")
 
     def _has_room(self, kind: str) -> bool:
         used = self._rations[kind].use()
         if used == LIMITS.stranger_lines_per_hour + 1:
-            self.from_host("warning", f"further lines of {kind} are left out for up to an hour")
+            self.from_host(
+                "warning", f"too many lines come from {kind}; they are left out for up to an hour"
+            )
         return used <= LIMITS.stranger_lines_per_hour
 
     def _emit(self, level: str, message: str, source: str = "enclave", **fields: object) -> None:

@@ -2,17 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
+from typing import get_args
 
 import prometheus_client as prometheus
 
-from enclave.runtime.host_messages import Authenticated, Ended, Event, Started
+from enclave.runtime.host_messages import Authenticated, Call, Ended, Ending, Event, Started
 from sentinel_core.errors import InputError
 
+_CLIENTS = ("tenant", "stranger")
 _SECONDS = (0.1, 1, 10, 60, 300, 1800, 3600, 4 * 3600, 24 * 3600)
 
 
 class Metrics:
+    """The counters of one enclave, whose state is in `state`."""
+
     def __init__(self, state: Path) -> None:
         self._registry = registry = prometheus.CollectorRegistry()
         self._streams = prometheus.Counter(
@@ -37,8 +42,14 @@ class Metrics:
         prometheus.Gauge(
             "sentinel_waiting_reports", "Reports that await their auditors.", registry=registry
         ).set_function(lambda: sum(1 for _ in state.glob("outbox/*/*.parcel")))
+        # A series that first appears at 1 has no increase, so no alert would see that event.
+        for call, ending, client in product(get_args(Call), get_args(Ending), _CLIENTS):
+            self._streams.labels(call, ending, client)
+            self._seconds.labels(call)
+            self._bytes.labels(client)
 
     def observe(self, event: Event) -> None:
+        """Counts one of the enclave's events."""
         if isinstance(event, Authenticated):
             self._open.inc()
         elif isinstance(event, Ended):
@@ -53,7 +64,7 @@ class Metrics:
 
     @contextmanager
     def serving(self, listen: str, started: Started, pid: int) -> Iterator[str]:
-        """Gives the address, in which port 0 has become a free port."""
+        """Serves them over HTTP, and gives the address, in which port 0 has become a free port."""
         prometheus.ProcessCollector("sentinel_enclave", lambda: pid, registry=self._registry)
         prometheus.Info("sentinel_enclave", "What runs.", registry=self._registry).info(
             {"measurement": started.measurement, "simulated": str(started.simulated).lower()}

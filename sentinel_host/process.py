@@ -1,4 +1,11 @@
-"""Starts the enclave in a process of its own, on any runtime, and stops it."""
+"""Starts the enclave in a process of its own, on any runtime, and stops it.
+
+1. Claims the state folder for this runtime.
+2. Starts the process, and sends it the host's settings.
+3. On SGX, answers its quote with collateral, and renews that every hour.
+4. Passes its events to the log and the metrics.
+5. At the end, gives running streams their grace, and then kills it.
+"""
 
 import os
 import subprocess
@@ -24,7 +31,7 @@ from sentinel_core.documents.identity import Card
 from sentinel_core.encoding import Record, decode, encode
 from sentinel_core.errors import InputError, SentinelError
 from sentinel_core.files import read_text, write_atomically
-from sentinel_host.gramine import entry_module
+from sentinel_host.gramine import INSPECTION_TIME_LIMIT_HOURS, entry_module
 from sentinel_host.gramine.collateral import CollateralSource, current_collateral, describe_platform
 from sentinel_host.gramine.image import Image
 from sentinel_host.gramine.launch import launching
@@ -37,6 +44,7 @@ _AS_IN_THE_MANIFEST = {
     # Threads and memory would otherwise grow with the cores.
     "MALLOC_ARENA_MAX": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    "RAYON_NUM_THREADS": "8",
     # Frames of about a MiB are then reused, not mapped and faulted in anew.
     "MALLOC_MMAP_THRESHOLD_": "4194304",
     "MALLOC_TRIM_THRESHOLD_": "16777216",
@@ -65,7 +73,10 @@ def prepare_image(
 
 
 class EnclaveProcess:
-    """Native without an `image`. `log` gets the log's lines, in JSON if `structured`."""
+    """A running enclave: native, or under Gramine with an `image`.
+
+    `log` gets the log's lines, in JSON if `structured`. The time limit is for one inspection.
+    """
 
     def __init__(
         self,
@@ -80,6 +91,7 @@ class EnclaveProcess:
         structured: bool = False,
         observe: Callable[[Event], None] = lambda _: None,
         grace_seconds: float = 0,
+        time_limit_hours: float = INSPECTION_TIME_LIMIT_HOURS,
     ) -> None:
         runtime: RuntimeName = image.runtime if image else "native"
         if runtime == "gramine-sgx" and not collateral:
@@ -88,14 +100,19 @@ class EnclaveProcess:
             raise InputError(f"collateral is for gramine-sgx; the runtime {runtime} is simulated")
         if image and image.inspection != inspection:
             how = "with" if image.inspection else "without"
-            raise InputError(f"{image.folder} was built {how} --inspection, and is served so too")
+            raise InputError(
+                f"{image.folder} was built {how} --inspection, so serve it {how} that option"
+            )
         _claim_state(state, runtime)
         self._state, self._collateral = state, collateral
         self._log = EnclaveLog(log, simulated=runtime != "gramine-sgx", structured=structured)
         self._observe, self._grace_seconds = observe, grace_seconds
         self._stopping = threading.Event()
         settings = HostSettings(
-            listen=listen, state=str(state.resolve()), admitted=tuple(card.key for card in admitted)
+            listen=listen,
+            state=str(state.resolve()),
+            admitted=tuple(card.key for card in admitted),
+            time_limit_seconds=3600 * time_limit_hours if inspection else None,
         )
         with ExitStack() as resources:
             command, folder = [sys.executable, "-P", "-m", entry_module(inspection)], None
@@ -145,14 +162,16 @@ class EnclaveProcess:
 
     @property
     def pid(self) -> int:
+        """The id of the enclave's process."""
         return self._process.pid
 
     def begin_stop(self) -> None:
-        """It takes no new stream, and ends once the running ones have, or their grace is over."""
+        """Has it take no new stream, and end once the running ones have or their grace is over."""
         self._stopping.set()
         self._send(Stop(grace_seconds=self._grace_seconds))
 
     def wait(self) -> int:
+        """Waits for the process to end, and gives its exit status."""
         return self._process.wait()
 
     def _send(self, message: Record) -> None:

@@ -8,9 +8,9 @@ from statistics import fmean
 from typing import Any
 
 from inspection_enclave.replay.comparing import Comparison, ReplayedLog, compare
-from inspection_enclave.replay.escape import FORGED_SHARE
+from inspection_enclave.replay.tuning import REPLAY_TUNING
 from inspection_parts import replay_logs
-from inspection_parts.replay_logs import SERVINGS, logs_of, served
+from inspection_parts.replay_logs import SERVINGS, Serving, logs_of, served
 from provider_client.diffusion.loading import load_pipeline
 from provider_client.diffusion.model import Model
 from sentinel_core.documents.inspection import (
@@ -98,7 +98,11 @@ class _Trial:
             )
             for kind, trials, logs in self._logs(name, profile):
                 pairs = zip(trials, logs, strict=True)
-                yield kind, name, [self._compare(enclaves.pipe, profile, *each) for each in pairs]
+                yield (
+                    kind,
+                    name,
+                    [self._compare(enclaves.pipe, profile, serving, *each) for each in pairs],
+                )
 
     def _logs(self, name: str, profile: Profile) -> Iterator[tuple[str, list[Trial], list[Log]]]:
         def made(pipe: Any, trials: list[Trial], tampering: Any = None) -> list[Log]:
@@ -118,12 +122,15 @@ class _Trial:
         straightened = [replay_logs.smoothed_afterwards(log, *_SMOOTHED_STEPS) for log in honest]
         yield "smoothed_afterwards", triggered, straightened
 
-    def _compare(self, pipe: Any, profile: Profile, trial: Trial, log: Log) -> Comparison:
+    def _compare(
+        self, pipe: Any, profile: Profile, serving: Serving, trial: Trial, log: Log
+    ) -> Comparison:
         assert profile.sampler
         order = _order(profile, self._random)
         steps = order.drawn_steps(0, profile.calls)
         subject = ReplayedLog(log, {"prompt": trial.prompt}, trial.seed, True, steps)
-        return compare(pipe, profile, profile.sampler, subject, order.seed("replay"))
+        seed = order.seed("replay")
+        return compare(pipe, profile, profile.sampler, subject, seed, autocast=serving.autocast)
 
 
 def _order(profile: Profile, source: random.Random) -> InspectionOrder:
@@ -145,7 +152,7 @@ def _audits_caught(forged: Sequence[Comparison]) -> float:
     source = random.Random(0)
     noticed = {
         position
-        for position in range(round(FORGED_SHARE * _AUDIT_LOGS))
+        for position in range(round(REPLAY_TUNING.forged_share * _AUDIT_LOGS))
         if forged[position % len(forged)].outcome == "mismatched"
     }
     draws = (source.sample(range(_AUDIT_LOGS), DEFAULT_REPLAY_SAMPLES) for _ in range(_DRAWS))

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from provider_client.diffusion.model import Model
 from sentinel_core.documents.request import Trial
 from sentinel_core.logs.log import Log
-from sentinel_core.logs.profile import Profile
+from sentinel_core.logs.profile import Dtype, Profile
 
 # Is given the step and the model's prediction, and gives the one to use in its place.
 Tampering = Callable[[int, Tensor], Tensor]
@@ -25,7 +25,7 @@ class Serving:
 
     dtype: torch.dtype
     batch_size: int
-    autocast: torch.dtype | None = None
+    autocast: Dtype | None = None
     widened: bool = False
 
 
@@ -34,8 +34,8 @@ SERVINGS = {
     "float32": Serving(torch.float32, 7),
     "float16": Serving(torch.float16, 4),
     "bfloat16": Serving(torch.bfloat16, 4),
-    "autocast_float16": Serving(torch.float32, 4, autocast=torch.float16),
-    "autocast_bfloat16": Serving(torch.float32, 4, autocast=torch.bfloat16),
+    "autocast_float16": Serving(torch.float32, 4, autocast="float16"),
+    "autocast_bfloat16": Serving(torch.float32, 4, autocast="bfloat16"),
     "float16_widened": Serving(torch.float16, 4, widened=True),
     "bfloat16_widened": Serving(torch.bfloat16, 4, widened=True),
 }
@@ -92,7 +92,9 @@ def smoothed_afterwards(log: Log, first: int, last: int) -> Log:
 @contextmanager
 def _other_kernels(serving: Serving) -> Iterator[None]:
     with (
-        torch.autocast("cpu", serving.autocast, enabled=serving.autocast is not None),
+        torch.autocast("cpu", getattr(torch, serving.autocast))
+        if serving.autocast
+        else nullcontext(),
         sdpa_kernel(SDPBackend.MATH),
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
     ):

@@ -9,6 +9,8 @@ from sentinel_core.documents.evidence import Evidence, SimulatedEvidence
 
 @dataclass(frozen=True, kw_only=True)
 class Runtime:
+    """An enclave's measurement, its way to get evidence for a key, and its storage."""
+
     measurement: str
     attest: Callable[[str], Evidence]
     baselines: SealedBaselines
@@ -16,4 +18,5 @@ class Runtime:
 
 
 def claiming(measurement: str) -> Callable[[str], Evidence]:
+    """A simulation's way to attest: a bare claim of this measurement."""
     return lambda key: SimulatedEvidence(enclave_key=key, measurement=measurement)

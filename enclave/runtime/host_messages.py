@@ -23,8 +23,8 @@ serving_tenant = ContextVar("serving_tenant", default=False)
 _one_line_at_a_time = threading.Lock()
 
 
-class HostSettings(Record, frozen=True, kw_only=True):
-    """Read from standard input, outside the measurement. None of it may bear on security.
+class HostSettings(Record, frozen=True, kw_only=True, omit_defaults=True):
+    """What the operator chooses. It is outside the measurement, so it may not bear on security.
 
     Under Gramine the manifest says where the state is, and `state` is not used.
     """
@@ -32,14 +32,18 @@ class HostSettings(Record, frozen=True, kw_only=True):
     listen: str
     state: str
     admitted: tuple[Hex256, ...]
+    # For one exchange, from the moment that it has a place.
+    time_limit_seconds: float | None = None
 
 
 class Quoted(Record, frozen=True, kw_only=True, tag="quoted"):
+    """The enclave's quote, for which it needs collateral."""
+
     quote: bytes
 
 
 class HostCollateral(Record, frozen=True, kw_only=True, tag="collateral"):
-    """The enclave only passes it on. Each verifier checks Intel's signatures for itself."""
+    """Collateral for the enclave to pass on. Each verifier checks Intel's signatures itself."""
 
     collateral: Collateral
 
@@ -51,17 +55,21 @@ class Stop(Record, frozen=True, kw_only=True, tag="stop"):
 
 
 class Started(Record, frozen=True, kw_only=True, tag="started"):
+    """The enclave is serving."""
+
     address: str
     measurement: str
     simulated: bool
 
 
 class Failed(Record, frozen=True, kw_only=True, tag="failed"):
+    """The enclave cannot start."""
+
     reason: str
 
 
 class Logged(Record, frozen=True, kw_only=True, tag="logged"):
-    """Unless it is about a `tenant`, any stranger may have caused it."""
+    """A line for the log. Unless it is about a `tenant`, any stranger may have caused it."""
 
     level: str
     message: str
@@ -69,6 +77,8 @@ class Logged(Record, frozen=True, kw_only=True, tag="logged"):
 
 
 class Authenticated(Record, frozen=True, kw_only=True, tag="authenticated"):
+    """A stream's client has proved an admitted key."""
+
     call: Call
 
 
@@ -86,6 +96,8 @@ Event = Logged | Authenticated | Ended
 
 
 class HostHandler(logging.Handler):
+    """Sends the enclave's log records to the host."""
+
     def emit(self, record: logging.LogRecord) -> None:
         # Without the traceback, which may quote a log or a prompt.
         level, message = record.levelname.lower(), record.getMessage()[: LIMITS.log_line_characters]
@@ -93,6 +105,7 @@ class HostHandler(logging.Handler):
 
 
 def tell_host(message: Record) -> None:
+    """Writes one message to the host, on standard output."""
     # The death of the host is no failure of the stream that happens to be logging.
     with _one_line_at_a_time, suppress(BrokenPipeError):
         sys.stdout.write(encode(message).decode() + "\n")

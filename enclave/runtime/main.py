@@ -1,4 +1,9 @@
-"""An enclave process. It ends when its standard input closes, so it never outlives its host."""
+"""An enclave process. It ends when its standard input closes, so it never outlives its host.
+
+1. Reads the host's settings, and sets up the runtime that the arguments name.
+2. Makes the enclave's key and evidence. On SGX, gets collateral for it from the host.
+3. Serves, until the host says to stop or goes away.
+"""
 
 import logging
 import os
@@ -35,10 +40,15 @@ _Order = cast(type[HostCollateral | Stop], HostCollateral | Stop)
 
 
 def serve_host(
-    arguments: list[str], work: WorkFactory, more_source: Sequence[ModuleType] = ()
+    arguments: list[str],
+    work: WorkFactory,
+    more_source: Sequence[ModuleType] = (),
+    *,
+    exchanges: int | None = None,
 ) -> int:
-    """Under Gramine the arguments come from the measured manifest, never from the host.
+    """Runs an enclave that does this work, with at most so many `exchanges` at once.
 
+    Under Gramine the arguments come from the measured manifest, never from the host.
     `more_source` holds the packages that the native runtime measures besides the log enclave's.
     """
     try:
@@ -50,7 +60,13 @@ def serve_host(
             tell_host(Quoted(quote=enclave.evidence.quote))
             given = decode(sys.stdin.readline(), HostCollateral, "the host's collateral")
             _attach_collateral(enclave, given)
-        server, address = start_server(enclave, settings.listen, observe=tell_host)
+        server, address = start_server(
+            enclave,
+            settings.listen,
+            observe=tell_host,
+            exchanges=exchanges,
+            time_limit_seconds=settings.time_limit_seconds,
+        )
     except (SentinelError, OSError) as error:
         tell_host(Failed(reason=str(error)))
         return 1

@@ -1,44 +1,48 @@
-"""Whether one log follows from the weights, its prompt and its seed."""
+"""Whether one log follows from the weights, its prompt and its seed.
+
+1. Runs the pipeline along the log, and the denoiser at the drawn steps.
+2. Checks the profile's noise levels against the scheduler's.
+3. Checks the first sample against the seed, and each later one against the step before it.
+4. Checks the drawn predictions. If they are off by more than one rounding, it measures how far
+   rounding moves them in this model, and judges by that.
+"""
 
 import inspect
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from inspection_enclave.arithmetic import EnclaveArithmetic
 from inspection_enclave.model.building import build_scheduler
-from inspection_enclave.replay.retracing import Retrace, retrace
-from inspection_enclave.replay.rounding import TF32, disturbed, precision_of
+from inspection_enclave.replay.retracing import Retrace, denoiser_of, retrace
+from inspection_enclave.replay.rounding import (
+    coarsest,
+    disturbed,
+    precision_of_values,
+    precision_of_weights,
+    spacing,
+)
+from inspection_enclave.replay.tuning import REPLAY_TUNING, ReplayTuning
 from sentinel_core.logs.log import Array, Log
-from sentinel_core.logs.profile import Profile, Sampler
+from sentinel_core.logs.profile import Dtype, Profile, Sampler
 from sentinel_diffusion import schedule
+from sentinel_diffusion.seeded_noise import draws_known_noise
 from sentinel_diffusion.settings import call_arguments
 
 Outcome = Literal["matched", "mismatched", "unchecked"]
 
-# In units of the measured rounding error: for one step, and for a log's checked steps together.
-STEP_TOLERANCE = 5.0
-LOG_TOLERANCE = 2.5
-# For how much calmer a logged step is than the model's. Rounding points anywhere, but smoothing
-# points back, so this can be tighter. In bfloat16 an anomaly would fit within the other two.
-CALM_TOLERANCE = 1.0
-# In units of the precision. A sampler's step is a few operations on each value.
-SAMPLE_TOLERANCE = 2.0
-# Where rounding alone moves a prediction by this share, a match would prove nothing.
-_BLURRED = 0.1
-# The norms of two draws of n values of noise differ by about 1 / sqrt(n).
-_NOISE_DEVIATIONS = 8.0
-
 
 @dataclass(frozen=True, repr=False)
 class ReplayedLog:
-    """`seeded` holds where the auditor chose the seed, and the provider had to use it.
+    """A log, with its prompt's texts, its seed and the steps at which to check it.
 
-    `pinned` holds where the audit's digest covers the log's samples, and not just its predictions.
+    It is `seeded` if the provider had to use this seed. It is `pinned` if the audit's digest covers
+    its samples, and not just its predictions.
     """
 
     log: Log
@@ -51,7 +55,7 @@ class ReplayedLog:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """The excesses are errors over their tolerances, so above 1 is a mismatch."""
+    """How far a log is off. An excess is an error over its tolerance, so above 1 is a mismatch."""
 
     from_seed: bool
     sample_excess: float
@@ -60,19 +64,68 @@ class Comparison:
 
     @property
     def outcome(self) -> Outcome:
+        """What the report counts it as."""
         if not (self.sample_excess <= 1 and self.prediction_excess <= 1):
             return "mismatched"
         return "matched" if self.conclusive else "unchecked"
 
 
-@torch.inference_mode()
+UNCHECKED = Comparison(from_seed=False, sample_excess=0, prediction_excess=0, conclusive=False)
+
+
+def offered_precision(pipe: Any, profile: Profile, autocast: Dtype | None = None) -> Dtype:
+    """The precision whose tolerance applies. The offer fixed it before any log was made."""
+    weights = precision_of_weights(denoiser_of(pipe))
+    return coarsest([profile.dtype, weights, autocast or weights])
+
+
 def compare(
-    pipe: Any, profile: Profile, sampler: Sampler, subject: ReplayedLog, seed: int
+    pipe: Any,
+    profile: Profile,
+    sampler: Sampler,
+    subject: ReplayedLog,
+    seed: int,
+    *,
+    autocast: Dtype | None = None,
+    tuning: ReplayTuning = REPLAY_TUNING,
 ) -> Comparison:
-    """`seed` is for the enclave's own random numbers."""
+    """Compares a log with what the pipeline computes. `seed` is for the enclave's own draws."""
+    drawn_in = {profile.dtype, precision_of_weights(denoiser_of(pipe))}
+    if subject.seeded and not all(map(draws_known_noise, drawn_in)):
+        return UNCHECKED
+
+    def within(precision: Dtype) -> Comparison:
+        with torch.inference_mode(), EnclaveArithmetic():
+            return _compare(pipe, profile, sampler, subject, seed, spacing(precision), tuning)
+
+    offered = offered_precision(pipe, profile, autocast)
+    return judged(within, offered, precision_of_values(as_tensor(subject.log.prediction)))
+
+
+def judged(within: Callable[[Dtype], Comparison], offered: Dtype, apparent: Dtype) -> Comparison:
+    """The comparison `within` the offered precision, for a log whose values look `apparent`.
+
+    Values that are coarser than offered come from autocast, or were rounded to gain tolerance.
+    Nothing tells the two apart, so a log that needs their tolerance is unchecked.
+    """
+    comparison = within(offered)
+    if comparison.outcome == "mismatched" and spacing(apparent) > spacing(offered):
+        return replace(within(apparent), conclusive=False)
+    return comparison
+
+
+def _compare(
+    pipe: Any,
+    profile: Profile,
+    sampler: Sampler,
+    subject: ReplayedLog,
+    seed: int,
+    precision: float,
+    tuning: ReplayTuning,
+) -> Comparison:
     assert subject.log.sample is not None
-    predictions, samples = _tensor(subject.log.prediction), _tensor(subject.log.sample)
-    sampling, generator = precision_of(predictions), torch.Generator().manual_seed(seed)
+    predictions, samples = as_tensor(subject.log.prediction), as_tensor(subject.log.sample)
+    generator = torch.Generator().manual_seed(seed)
 
     def run() -> Retrace:
         pipe.scheduler = build_scheduler(sampler)
@@ -80,33 +133,38 @@ def compare(
         return retrace(pipe, arguments, Retrace(predictions, samples, subject.steps, generator))
 
     trace = run()
-    if trace.start is None or not _fits(profile, pipe.scheduler, trace, len(samples)):
+    if trace.start is None or not _fits(profile, pipe.scheduler, trace, len(samples), tuning):
         return Comparison(False, math.inf, math.inf)
-    start_excess = _distance(trace.start, samples[0]) / _sample_tolerance(samples[0], sampling)
+    allowed = tuning.sample_tolerance * max(precision, tuning.finest_sampler_spacing)
+    start_excess = distance(trace.start, samples[0]) / _share_of(samples[0], allowed)
     excesses = [start_excess if subject.seeded else 0.0]
-    excesses += _transitions(trace, sampling, exact=subject.seeded and trace.noise_from_seed)
-    from_seed, sample_excess = start_excess <= 1 and subject.seed is not None, _worst(excesses)
+    exact = subject.seeded and trace.noise_from_seed
+    excesses += _transitions(trace, allowed, 0 if exact else tuning.noise_deviations)
+    from_seed, sample_excess = start_excess <= 1 and subject.seed is not None, worst(excesses)
 
-    sizes = np.array([_distance(trace.predictions[step], 0) for step in subject.steps])
-    errors = np.array([_distance(trace.predictions[s], predictions[s]) for s in subject.steps])
+    sizes = np.array([distance(trace.predictions[step], 0) for step in subject.steps])
+    errors = np.array([distance(trace.predictions[s], predictions[s]) for s in subject.steps])
     calm = np.array([_calm(trace.predictions[s], predictions, s) for s in subject.steps])
     if not np.isfinite(sizes).all():
         return Comparison(from_seed, sample_excess, 0.0, conclusive=False)
     # No result is better than one rounding of itself, so a second run could only widen this.
-    precision = max(sampling, TF32)
-    rounding = sizes * precision / 3 + np.finfo(np.float32).tiny
-    if _excess(errors, calm, rounding) > 1 >= sample_excess:
-        networks = [each for each in pipe.components.values() if isinstance(each, torch.nn.Module)]
-        with disturbed(networks, precision, generator):
+    one_rounding = tuning.rounding_share * max(precision, tuning.finest_layer_spacing)
+    rounding = sizes * one_rounding + np.finfo(np.float32).tiny
+    if _excess(errors, calm, rounding, tuning) > 1 >= sample_excess:
+        with disturbed(networks_of(pipe), one_rounding, generator):
             second = run()
-        moved = [_distance(second.predictions[s], trace.predictions[s]) for s in subject.steps]
+        moved = [distance(second.predictions[s], trace.predictions[s]) for s in subject.steps]
         rounding = np.maximum(rounding, np.nan_to_num(moved, nan=np.inf))
-    blurred = bool((rounding > _BLURRED * sizes).any())
+    blurred = bool((rounding > tuning.blurred * sizes).any())
     # Samples that neither a digest nor a seed fixes could have been chosen to fit the predictions.
-    free = not subject.pinned and _worst([*_transitions(trace, sampling, exact=True)]) > 1
-    return Comparison(
-        from_seed, sample_excess, _excess(errors, calm, rounding), not (blurred or free)
-    )
+    free = not subject.pinned and worst([*_transitions(trace, allowed, 0)]) > 1
+    excess = _excess(errors, calm, rounding, tuning)
+    return Comparison(from_seed, sample_excess, excess, not (blurred or free))
+
+
+def networks_of(pipe: Any) -> list[torch.nn.Module]:
+    """A pipeline's components that have weights."""
+    return [each for each in pipe.components.values() if isinstance(each, torch.nn.Module)]
 
 
 def _inputs(pipe: Any, subject: ReplayedLog) -> dict[str, Any]:
@@ -119,51 +177,60 @@ def _inputs(pipe: Any, subject: ReplayedLog) -> dict[str, Any]:
     return inputs | {"generator": torch.Generator().manual_seed(subject.seed or 0)}
 
 
-def _fits(profile: Profile, scheduler: Any, trace: Retrace, calls: int) -> bool:
+def _fits(
+    profile: Profile, scheduler: Any, trace: Retrace, calls: int, tuning: ReplayTuning
+) -> bool:
     """The detector took these numbers from the profile, on the provider's word."""
     if trace.step != calls or schedule.prediction_type(scheduler) != profile.prediction_type:
         return False
     alpha, sigma = schedule.noise_levels(scheduler, trace.timesteps, trace.indices)
     found = [schedule.on_common_scale(scheduler, trace.timesteps), alpha, sigma]
     claimed = [each[:calls] for each in (profile.timestep, profile.alpha, profile.sigma)]
-    return np.allclose(found, claimed, rtol=1e-3, atol=1e-5)
+    return np.allclose(found, claimed, *tuning.schedule_tolerance)
 
 
-def _transitions(trace: Retrace, precision: float, *, exact: bool) -> Iterable[float]:
-    """Where the sampler's noise cannot be drawn again, a step may be off by as much as noise is."""
+def _transitions(trace: Retrace, allowed: float, noise_deviations: float) -> Iterable[float]:
+    """With `noise_deviations`, a step may also be off by as much as the sampler's noise is."""
     logged = trace.logged_samples[1:]
     for ours, other, theirs in zip(trace.successors, trace.alternatives, logged, strict=False):
-        slack = 0 if exact else 1 + _NOISE_DEVIATIONS / math.sqrt(ours.numel())
-        tolerance = _sample_tolerance(ours, precision) + slack * _distance(ours, other)
-        yield _distance(ours, theirs) / tolerance
+        slack = 1 + noise_deviations / math.sqrt(ours.numel()) if noise_deviations else 0
+        yield distance(ours, theirs) / (_share_of(ours, allowed) + slack * distance(ours, other))
 
 
-def _sample_tolerance(sample: Tensor, precision: float) -> float:
-    return SAMPLE_TOLERANCE * precision * _distance(sample, 0) + np.finfo(np.float32).tiny.item()
+def _share_of(sample: Tensor, share: float) -> float:
+    return share * distance(sample, 0) + np.finfo(np.float32).tiny.item()
 
 
 def _calm(ours: Tensor, logged: Tensor, step: int) -> float:
     """How much less the log moves from its previous prediction than the model does."""
     if step == 0:
         return 0.0
-    return _distance(ours, logged[step - 1]) - _distance(logged[step], logged[step - 1])
+    return distance(ours, logged[step - 1]) - distance(logged[step], logged[step - 1])
 
 
-def _excess(errors: Array, calm: Array, rounding: Array) -> float:
+def _excess(errors: Array, calm: Array, rounding: Array, tuning: ReplayTuning) -> float:
     with np.errstate(invalid="ignore"):
         ratios, calmer = errors / rounding, calm / rounding
     together = np.sqrt(np.mean(ratios**2))
-    return _worst([*ratios / STEP_TOLERANCE, together / LOG_TOLERANCE, *calmer / CALM_TOLERANCE])
+    return worst(
+        [
+            *ratios / tuning.step_tolerance,
+            together / tuning.log_tolerance,
+            *calmer / tuning.calm_tolerance,
+        ]
+    )
 
 
-def _worst(values: Sequence[float]) -> float:
-    """NaN counts as the worst, which Python's `max` would pass over."""
+def worst(values: Sequence[float]) -> float:
+    """The largest excess. NaN counts as the worst, which Python's `max` would pass over."""
     return float(np.nan_to_num(values, nan=np.inf, posinf=np.inf).max())
 
 
-def _distance(one: Tensor, other: Tensor | int) -> float:
+def distance(one: Tensor, other: Tensor | int) -> float:
+    """The Euclidean distance."""
     return float(torch.linalg.vector_norm(one.double() - other))
 
 
-def _tensor(values: Array) -> Tensor:
+def as_tensor(values: Array) -> Tensor:
+    """A log's array, in float32 or finer."""
     return torch.from_numpy(values.astype(np.promote_types(values.dtype, np.float32)))

@@ -28,7 +28,7 @@ class _Enough(Exception):
 
 @dataclass(repr=False)
 class Retrace:
-    """Takes a log, and the steps at which to run the denoiser. The rest is what the run gave.
+    """One run along a log: the log, the steps at which the denoiser runs, and what the run gave.
 
     `successors` has the sample that follows each logged one. `alternatives` has the same under
     other random numbers, and equals it for a sampler that draws none.
@@ -53,19 +53,25 @@ class Retrace:
 
     @property
     def step(self) -> int:
+        """The number of the step that is under way."""
         return len(self.timesteps)
 
     def logged_input(self, like: Tensor) -> Tensor:
-        """Guidance runs the denoiser on several copies of a sample."""
+        """This step's logged sample, in as many copies as guidance runs the denoiser on."""
         return self.logged_samples[self.step].to(like.dtype).expand_as(like).clone()
 
 
 _current: ContextVar[Retrace] = ContextVar("retrace")
 
 
+def denoiser_of(pipe: Any) -> Any:
+    """A pipeline's UNet or transformer."""
+    return pipe.unet if hasattr(pipe, "unet") else pipe.transformer
+
+
 def retrace(pipe: Any, arguments: Mapping[str, Any], trace: Retrace) -> Retrace:
-    scheduler = pipe.scheduler
-    denoiser = pipe.unet if hasattr(pipe, "unet") else pipe.transformer
+    """Calls the pipeline with these arguments, and fills in the trace."""
+    scheduler, denoiser = pipe.scheduler, denoiser_of(pipe)
     if _noise_values(pipe, denoiser, arguments) > _PACKING * trace.logged_samples[0].numel():
         raise ValueError("the pipeline would draw far more noise than the log holds")
     scaling = {"scale_model_input": _scale} if hasattr(scheduler, "scale_model_input") else {}

@@ -6,36 +6,47 @@ measured: the enclave runs again with each layer's output disturbed by one round
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import cast
 
 import torch
 from torch import Tensor
 
-# What a GPU makes of float32 in a network's layers, though not in a sampler.
-TF32 = 2.0**-10
-# Machines disagree about the last bits of a float32 schedule, which a sampler then magnifies.
-_FLOAT32 = 2.0**-15
+from sentinel_core.logs.profile import Dtype
 
 
-def precision_of(predictions: Tensor) -> float:
-    """The spacing of the numbers that a log was computed with.
+def spacing(precision: Dtype) -> float:
+    """The relative distance between neighbouring numbers of this precision."""
+    return torch.finfo(getattr(torch, precision)).eps
 
-    Its values show that better than its dtype: under autocast, a float32 log has half precision.
-    """
-    for dtype in (torch.bfloat16, torch.float16):
-        if torch.equal(predictions.to(dtype).to(predictions.dtype), predictions):
-            return torch.finfo(dtype).eps
-    return _FLOAT32
+
+def coarsest(precisions: Iterable[Dtype]) -> Dtype:
+    """The precision that rounds most."""
+    return max(precisions, key=spacing)
+
+
+def precision_of_weights(network: torch.nn.Module) -> Dtype:
+    """The precision in which a network is served."""
+    return cast(Dtype, str(next(network.parameters()).dtype).removeprefix("torch."))
+
+
+def precision_of_values(values: Tensor) -> Dtype:
+    """The coarsest precision that holds all of them. Under autocast it is not their dtype."""
+    for precision in ("bfloat16", "float16"):
+        if torch.equal(values.to(getattr(torch, precision)).to(values.dtype), values):
+            return precision
+    return "float32"
 
 
 @contextmanager
 def disturbed(
-    networks: Iterable[torch.nn.Module], precision: float, generator: torch.Generator
+    networks: Iterable[torch.nn.Module], relative_error: float, generator: torch.Generator
 ) -> Iterator[None]:
+    """A context in which each layer's output gets a random error of this size."""
+
     def disturb(layer: object, inputs: object, output: object) -> Tensor | None:
         if not (isinstance(output, Tensor) and output.is_floating_point()):
             return None
-        # Rounding to the nearest number errs by about a third of the spacing.
-        error = torch.randn(output.shape, generator=generator) * (precision / 3)
+        error = torch.randn(output.shape, generator=generator) * relative_error
         return torch.addcmul(output.float(), output.float(), error).to(output.dtype)
 
     with ExitStack() as hooks:

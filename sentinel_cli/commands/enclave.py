@@ -1,7 +1,7 @@
 """`sentinel enclave`."""
 
 import signal
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,8 +10,9 @@ import typer
 from enclave.runtime.names import GramineRuntime, RuntimeName
 from sentinel_cli.options import Json, group
 from sentinel_cli.output import Output, finish, note, show
-from sentinel_core.errors import InputError, SentinelError
+from sentinel_core.errors import SentinelError
 from sentinel_core.simulation import SIMULATION_NOTICE
+from sentinel_host.gramine import INSPECTION_TIME_LIMIT_HOURS, default_build
 
 if TYPE_CHECKING:
     from sentinel_host.gramine.image import Image
@@ -20,6 +21,10 @@ CollateralFile = Annotated[
     Path | None, typer.Option("--collateral", help="For SGX: a file with Intel's collateral.")
 ]
 Pccs = Annotated[str | None, typer.Option("--pccs", help="For SGX: the URL of your PCCS.")]
+PccsCertificate = Annotated[
+    Path | None,
+    typer.Option("--pccs-certificate", help="The PCCS's own TLS certificate, if self-signed."),
+]
 TcbStatuses = Annotated[
     list[str] | None,
     typer.Option("--tcb-status", help="For SGX: accept this TCB status besides UpToDate."),
@@ -27,8 +32,7 @@ TcbStatuses = Annotated[
 Inspection = Annotated[
     bool, typer.Option("--inspection", help="The second enclave, which inspects weights.")
 ]
-BUILD = Path("enclave-build")
-INSPECTION_BUILD = Path("inspection-build")
+BUILD = default_build(inspection=False)
 
 app = group("Build and run the appliance.")
 
@@ -45,61 +49,56 @@ def serve(
     build: Annotated[Path | None, typer.Option(help=f"For Gramine. Default: {BUILD}.")] = None,
     collateral: CollateralFile = None,
     pccs: Pccs = None,
+    pccs_certificate: PccsCertificate = None,
     metrics: Annotated[str | None, typer.Option(help="HOST:PORT for Prometheus.")] = None,
     grace: Annotated[
         int, typer.Option(min=0, max=86_400, help="Seconds that running audits get at a stop.")
     ] = 10,
+    time_limit: Annotated[
+        float | None,
+        typer.Option(
+            max=24 * 365,
+            help=f"Hours for one inspection. Default: {INSPECTION_TIME_LIMIT_HOURS:g}.",
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Serve audits until stopped. With --json, the log on stderr is JSON too."""
-    from sentinel_core.documents.identity import Card
-    from sentinel_core.verify.policy import DEFAULT_ADDRESS, inspection_beside
     from sentinel_host.gramine.collateral import collateral_source
-    from sentinel_host.gramine.image import Image
-    from sentinel_host.metrics import Metrics
-    from sentinel_host.process import EnclaveProcess
+    from sentinel_host.serving import serving
 
-    admitted = [Card.load(card) for card in cards]
-    folder = build or (INSPECTION_BUILD if inspection else BUILD)
-    image = Image.load(folder) if build or runtime != "native" else None
-    if image and image.runtime != runtime:
-        raise InputError(f"{image.folder} was built for --runtime {image.runtime}, not {runtime}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    state = state or Path("inspection-state" if inspection else "enclave-state")
-    counted = Metrics(state)
     with (
         suppress(KeyboardInterrupt),
-        # Outside the process, so that the metrics last until its last stream has ended.
-        ExitStack() as scraping,
-        EnclaveProcess(
-            state=state,
-            listen=listen
-            or (inspection_beside(DEFAULT_ADDRESS) if inspection else DEFAULT_ADDRESS),
-            inspection=inspection,
-            admitted=admitted,
+        serving(
+            cards,
             log=note,
-            structured=as_json,
-            observe=counted.observe,
+            inspection=inspection,
+            runtime=runtime,
+            build=build,
+            listen=listen,
+            state=state,
+            collateral=collateral_source(collateral, pccs, pccs_certificate),
+            metrics=metrics,
             grace_seconds=grace,
-            image=image,
-            collateral=collateral_source(collateral, pccs),
-        ) as process,
+            time_limit_hours=time_limit,
+            structured=as_json,
+        ) as running,
     ):
-        started = process.started
+        started = running.process.started
         lines = [f"Enclave {started.measurement} listens on {started.address}."]
-        if metrics:
-            metrics = scraping.enter_context(counted.serving(metrics, started, process.pid))
-            lines.append(f"Its metrics are at http://{metrics}/metrics.")
+        if running.metrics:
+            lines.append(f"Its metrics are at http://{running.metrics}/metrics.")
         if started.simulated:
             lines.append(SIMULATION_NOTICE)
         fields = {
             "address": started.address,
-            "metrics": metrics,
+            "metrics": running.metrics,
             "measurement": started.measurement,
             "simulated": started.simulated,
         }
         show(Output(fields, lines), as_json)
-        raise SentinelError(f"the enclave ended with status {process.wait()}")
+        raise SentinelError(f"the enclave ended with status {running.process.wait()}")
 
 
 @app.command()
@@ -120,7 +119,7 @@ def build(
     from sentinel_host.gramine.build import build_image
 
     image = build_image(
-        out or (INSPECTION_BUILD if inspection else BUILD),
+        out or default_build(inspection),
         runtime,
         inspection=inspection,
         version=version,
@@ -159,16 +158,14 @@ def lint(
 def collateral(
     quote: Annotated[Path, typer.Argument(help="The file `quote` in the enclave's state folder.")],
     pccs: Annotated[str, typer.Option(help="The URL of your PCCS.")],
+    pccs_certificate: PccsCertificate = None,
     out: Path = Path("collateral.json"),
     as_json: Json = False,
 ) -> None:
     """Fetch collateral into a file, for a host that reaches no PCCS."""
-    from sentinel_core.encoding import encode_for_people
-    from sentinel_core.files import write_atomically
-    from sentinel_host.gramine.collateral import current_collateral, describe_platform, pccs_source
+    from sentinel_host.gramine.collateral import describe_platform, pccs_source, save_collateral
 
-    fetched, verified = current_collateral(pccs_source(pccs), quote.read_bytes())
-    write_atomically(out, [encode_for_people(fetched)])
+    verified = save_collateral(pccs_source(pccs, pccs_certificate), quote, out)
     fields = {
         "collateral": out,
         "platform": verified.platform,
@@ -178,11 +175,26 @@ def collateral(
     finish(Output(fields, [f"Wrote {out}.", describe_platform(verified)]), as_json)
 
 
+@app.command()
+def code(
+    files: Annotated[bool, typer.Option("--files", help="List each file too.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Count the project's own code in each enclave."""
+    from sentinel_host.own_code import own_code
+
+    fields, lines = {}, []
+    for name, inspection in (("log", False), ("inspection", True)):
+        counts = own_code(inspection=inspection).lines()
+        fields[name] = {"lines": sum(counts.values()), "files": counts}
+        lines.append(f"The {name} enclave: {sum(counts.values()):,} lines in {len(counts)} files.")
+        if files:
+            lines += [f"{count:6} {file}" for file, count in counts.items()]
+    finish(Output(fields, lines), as_json)
+
+
 def _describe(image: "Image") -> Output:
-    policy = [
-        "[simulated]" if image.simulated else "[sgx]",
-        f'measurements = ["{image.measurement}"]',
-    ]
+    policy = image.policy_lines
     fields = {
         "build": image.folder,
         "runtime": image.runtime,

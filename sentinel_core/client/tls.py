@@ -11,6 +11,7 @@ from sentinel_core.verify.policy import Tls
 
 
 def channel_credentials(tls: Tls, home: Path) -> grpc.ChannelCredentials:
+    """gRPC's credentials from a policy's TLS files, whose paths are relative to `home`."""
     ca, certificate, key = (
         None if name is None else read_text(home / name).encode()
         for name in (tls.ca, tls.certificate, tls.key)

@@ -28,6 +28,9 @@ Replies = Generator[T, None, None]
 
 logger = logging.getLogger("sentinel_core")
 _QUICK_ATTEMPTS = 3
+# While an enclave is too busy to read, HAProxy stops reading too, and pings queue behind the data.
+# gRPC gives up on that after 20 s, which is less than it takes to build a large model.
+_PATIENCE_WITH_PROXY_MS = 30 * 60 * 1000
 _AGAIN = "Nothing is lost: run the same command again"
 _FROM_PROXY = {
     410: "is not in the proxy's list of replicas",
@@ -45,6 +48,8 @@ class NetworkError(TransportError):
 
 
 class Transport(Protocol):
+    """A way to an enclave: each of its two calls maps a stream of frames to a stream of replies."""
+
     def exchange(
         self, frames: Iterator[wire.ExchangeRequest]
     ) -> Replies[wire.ExchangeResponse]: ...
@@ -53,7 +58,7 @@ class Transport(Protocol):
 
 
 class GrpcTransport:
-    """TLS is only for a proxy: the protocol encrypts and authenticates end to end by itself."""
+    """A transport over gRPC. TLS is only for a proxy, since the protocol encrypts end to end."""
 
     def __init__(
         self, address: str, tls: Tls | None = None, home: PathLike = ".", replica: str | None = None
@@ -102,6 +107,10 @@ class GrpcTransport:
             ("grpc.use_local_subchannel_pool", 1),
         ]
         if self._tls:
+            options += [
+                ("grpc.keepalive_timeout_ms", _PATIENCE_WITH_PROXY_MS),
+                ("grpc.http2.ping_timeout_ms", _PATIENCE_WITH_PROXY_MS),
+            ]
             credentials = channel_credentials(self._tls, Path(self._home))
             channel = grpc.secure_channel(self._address, credentials, options)
         else:
@@ -144,7 +153,7 @@ def transport_for(
     *,
     inspection: bool = False,
 ) -> Transport:
-    """To the log enclave or the inspection enclave. `override` replaces the policy's address."""
+    """The transport to either enclave. `override` replaces the policy's address."""
     target = override or (policy.inspection_address if inspection else policy.enclave)
     return GrpcTransport(target, policy.tls, home) if isinstance(target, str) else target
 
@@ -196,19 +205,22 @@ class Conversation(Generic[Sent, Received]):
             self._failure = error
 
     def send(self, frames: Iterable[Sent]) -> None:
+        """Queues these frames. They are taken only as fast as the stream carries them."""
         self._turns.put(frames)
 
     def end_sending(self) -> None:
+        """Ends this side's half of the stream, after what is queued."""
         self._turns.put(None)
 
     def receive(self, *expected: str) -> Received:
+        """The next reply, which must be one of the expected steps. A refusal is raised."""
         try:
             reply = next(self._replies, None)
         finally:
             if self._failure:
                 raise self._failure
         if reply is None:
-            raise TransportError(f"the enclave closed the stream early. {_AGAIN}")
+            raise NetworkError("the enclave closed the stream early", _AGAIN, reached=True)
         step = reply.WhichOneof("step")
         logger.debug("the enclave sent: %s", step)
         if step == "refusal":
@@ -226,5 +238,6 @@ class Conversation(Generic[Sent, Received]):
         next(self._replies, None)
 
     def close(self) -> None:
+        """Ends the stream at once."""
         self.end_sending()
         self._replies.close()

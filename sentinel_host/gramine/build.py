@@ -1,4 +1,11 @@
-"""From this installation of the project to an enclave that Gramine can start."""
+"""From this installation of the project to an enclave that Gramine can start.
+
+1. Finds the files that the enclave needs, and stages them as its root file system.
+2. Fills in the manifest, with each file's hash.
+3. Refuses a manifest with an insecure option.
+4. Signs it, if there is a key.
+5. Notes the versions that a rebuild must match.
+"""
 
 import platform
 import shutil
@@ -35,6 +42,7 @@ def build_image(
     key: Path | None,
     log: Callable[[str], None],
 ) -> Image:
+    """Builds an enclave into the new folder `out`."""
     if memory_gib is None:
         memory_gib = INSPECTION_MEMORY_GIB if inspection else DEFAULT_MEMORY_GIB
     settings = BuildSettings(
@@ -80,9 +88,10 @@ def _write_manifest(folder: Path, settings: BuildSettings) -> None:
 
 def _recipe(settings: BuildSettings, gramine: Installation, contents: Contents) -> str:
     """What a rebuild must match, as a file for `pip install --constraint`."""
+    which = " --inspection" if settings.inspection else ""
     lines = [
         f"# sentinel enclave build --runtime {settings.runtime} --version {settings.version} "
-        f"--memory-gib {settings.memory_gib}{' --inspection' * settings.inspection}",
+        f"--memory-gib {settings.memory_gib}{which}",
         f"# {gramine.version}",
         f"# Python {platform.python_version()} on {' '.join(platform.libc_ver())}",
         *(f"{name}=={version}" for name, version in contents.versions.items()),

@@ -4,10 +4,9 @@ They follow from import statements and declared requirements, never from what an
 load: that would depend on whatever else is installed, and so would the measurement.
 """
 
-import ast
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from importlib import metadata
@@ -16,12 +15,9 @@ from pathlib import Path, PurePath
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-import enclave
 from sentinel_core.errors import InputError
-from sentinel_host.gramine import entry_module
+from sentinel_host.own_code import SOURCE, Files, own_code
 
-_SOURCE = Path(enclave.__path__[0]).parent
-_OWN_PACKAGES = ("enclave", "inspection_enclave", "sentinel_core", "sentinel_diffusion")
 # The rest of the standard library stays, as libraries import from it late and from C.
 _UNUSED_STANDARD_MODULES = (
     *("site-packages", "dist-packages", "lib-dynload", "config-*", "sitecustomize", "__phello__"),
@@ -41,12 +37,11 @@ _UNUSED_BY_TORCH = {"..", "tests", "test", "include", "share", "__pycache__"}
 # What differs between two installs of one wheel.
 _INSTALL_RECORDS = {"RECORD", "INSTALLER", "REQUESTED", "direct_url.json"}
 
-# From the place in the enclave, relative to an entry of its module path, to the file here.
-Files = dict[PurePath, Path]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Contents:
+    """The Python files of one enclave, and the versions of the distributions they come from."""
+
     own_modules: Files
     standard_modules: Files
     standard_extensions: Files
@@ -56,15 +51,19 @@ class Contents:
     keeps_source: bool = False
 
 
-def find_contents(*, inspection: bool = False) -> Contents:
-    own_modules, imported = _follow_imports(f"{entry_module(inspection)}.__main__")
+def find_contents(*, inspection: bool = False, source: Path = SOURCE) -> Contents:
+    """What the log enclave, or the inspection enclave, needs of this installation."""
+    own = own_code(inspection=inspection, source=source)
     standard = {name for name in sys.stdlib_module_names if _is_kept(name, inspection)}
-    distributions = _distributions_for(imported - standard, inspection)
+    distributions = _distributions_for(own.foreign_imports - standard, inspection)
     if any(name.startswith("nvidia-") for name in distributions):
-        raise InputError("an enclave has no GPU; build it where torch's CPU build is installed")
+        raise InputError(
+            "this installation has torch's build for GPUs, which an enclave cannot use; "
+            "build from one with the CPU build, as `scripts/install provider,gramine` makes"
+        )
     library = Path(sysconfig.get_path("stdlib"))
     return Contents(
-        own_modules=own_modules,
+        own_modules=own.files,
         standard_modules=_standard_files(library, ".py", inspection),
         standard_extensions=_standard_files(library / "lib-dynload", ".so", inspection),
         packages={
@@ -78,35 +77,8 @@ def find_contents(*, inspection: bool = False) -> Contents:
 
 
 def is_shared_object(path: PurePath) -> bool:
+    """Whether a file is a native library, by its name."""
     return ".so" in path.suffixes
-
-
-def _follow_imports(entry: str) -> tuple[Files, set[str]]:
-    """The project's modules that `entry` reaches, and the other top-level names they import."""
-    files: Files = {}
-    foreign, pending = set(), [entry]
-    while pending:
-        name = pending.pop()
-        top, *_ = parts = name.split(".")
-        if top not in _OWN_PACKAGES:
-            foreign.add(top)
-        else:
-            for place in (PurePath(*parts, "__init__.py"), PurePath(*parts).with_suffix(".py")):
-                if place not in files and (_SOURCE / place).is_file():
-                    files[place] = _SOURCE / place
-                    pending += [".".join(parts[:-1]) or top, *_imports_of(place)]
-    return files, foreign
-
-
-def _imports_of(place: PurePath) -> Iterator[str]:
-    for node in ast.walk(ast.parse((_SOURCE / place).read_bytes())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            anchor = place.parts[: -node.level] if node.level else ()
-            module = ".".join(filter(None, [*anchor, node.module]))
-            yield module
-            yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
 def _distributions_for(imported: set[str], inspection: bool) -> dict[str, metadata.Distribution]:

@@ -19,6 +19,7 @@ SIGNATURE = f"{NAME}.sig"
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
+    """A rendered manifest's options."""
     try:
         return tomllib.loads(read_text(path))
     except (ValueError, RecursionError) as error:
@@ -27,12 +28,15 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Image:
+    """A build on disk, whose manifest has passed the lint."""
+
     folder: Path
     runtime: GramineRuntime
     manifest: dict[str, Any]
 
     @classmethod
     def load(cls, folder: Path) -> Self:
+        """The build in this folder."""
         if not (folder / MANIFEST).exists():
             raise InputError(f"{folder} holds no build; run `sentinel enclave build` first")
         manifest = read_manifest(folder / MANIFEST)
@@ -43,24 +47,34 @@ class Image:
 
     @property
     def simulated(self) -> bool:
+        """Whether it runs without SGX, and so protects nothing."""
         return self.runtime == "gramine-direct"
 
     @property
     def inspection(self) -> bool:
+        """Whether it is the inspection enclave."""
         return is_inspection(self.manifest)
 
     @property
     def signed(self) -> bool:
+        """Whether it has the signature that SGX needs to start it."""
         return (self.folder / SIGNATURE).exists()
 
     @cached_property
     def measurement(self) -> str:
+        """MRENCLAVE, or what stands for it in a simulation."""
         if self.simulated:
             return str(self.manifest["loader"]["argv"][-1])
         return compute_mrenclave(self.folder / MANIFEST)
 
+    @property
+    def policy_lines(self) -> list[str]:
+        """The lines with which a policy pins this build."""
+        table = "[simulated]" if self.simulated else "[sgx]"
+        return [table, f'measurements = ["{self.measurement}"]']
+
     def require_intact(self) -> None:
-        """The measurement covers the manifest's hashes, not the files that now lie beside it."""
+        """Checks the files against the manifest. The measurement covers only their hashes."""
         try:
             files = [self.manifest["loader"]["entrypoint"], *self.manifest["sgx"]["trusted_files"]]
             hashes = {file["uri"].removeprefix("file:"): file["sha256"] for file in files}

@@ -39,6 +39,7 @@ _SCRATCH = {"type": "tmpfs", "path": "/tmp"}
 _HARMLESS = re.compile(
     r"""loader\.entrypoint\.(uri|sha256) | fs\.root\.uri
     | loader\.env\.(PYTHONUTF8|MALLOC_(ARENA_MAX|MMAP_THRESHOLD_|TRIM_THRESHOLD_)|\w+_NUM_THREADS)
+    | loader\.env\.SENTINEL_MEMORY_GIB
     | sys\.(stack\.size|brk\.max_size|fds\.limit|enable_sigterm_injection)
     | sgx\.(isvprodid|isvsvn|enclave_size|max_threads|edmm_enable|preheat_enclave|use_exinfo)
     | sgx\.(trusted_files|cpu_features\.\w+)
@@ -57,11 +58,13 @@ _DANGERS = {
 
 
 def require_secure(manifest: Manifest, runtime: GramineRuntime = "gramine-sgx") -> None:
+    """Raises InputError, naming each option that is not known to be safe."""
     if faults := list(_faults(manifest, runtime)):
         raise InputError(f"the manifest is not fit for production: {'; '.join(faults)}")
 
 
 def is_inspection(manifest: Manifest) -> bool:
+    """Whether this is the inspection enclave's manifest."""
     return entry_module(inspection=True) in _items(dict(_flatten(manifest)).get("loader.argv"))
 
 

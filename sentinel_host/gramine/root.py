@@ -8,13 +8,15 @@ from collections.abc import Collection
 from pathlib import Path
 
 from sentinel_core.errors import InputError
-from sentinel_host.gramine.contents import Contents, Files, is_shared_object
+from sentinel_host.gramine.contents import Contents, is_shared_object
 from sentinel_host.gramine.tools import run
+from sentinel_host.own_code import Files
 
 _LDD_LINE = re.compile(r"^\t(?:(\S+) => )?(not found|/.*?)(?: \(0x\w+\))?$", re.MULTILINE)
 
 
 def stage_root(root: Path, contents: Contents, patched_libc: Path) -> None:
+    """Writes Python, these contents as bytecode, and the libraries that they link to."""
     interpreter = Path(sys.executable).resolve()
     binaries = [interpreter, *contents.standard_extensions.values()]
     binaries += filter(is_shared_object, contents.packages.values())

@@ -25,12 +25,13 @@ def sign_manifest(manifest: Path, key: Path, out: Path) -> str:
 
 
 def compute_mrenclave(manifest: Path) -> str:
-    """MRENCLAVE does not depend on the key, so any will do."""
+    """A manifest's MRENCLAVE. It does not depend on the key, so any will do."""
     with TemporaryDirectory() as scratch:
         return sign_manifest(manifest, throwaway_key(Path(scratch)), Path(scratch))
 
 
 def throwaway_key(folder: Path) -> Path:
+    """Writes a new signing key into the folder."""
     # SGX takes no other size or exponent.
     pem = rsa.generate_private_key(public_exponent=3, key_size=3072).private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()

@@ -10,11 +10,12 @@ from sentinel_core.errors import InputError
 
 # A wheel holds the templates inside this package, and a checkout at its top.
 _FOLDERS = (Path(__file__).parent / "manifests", Path(__file__).parents[2] / "manifests")
+_LEAST_TO_INSPECT_GIB = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class BuildSettings:
-    """Each of these changes the measurement."""
+    """A build's options. Each changes the measurement."""
 
     runtime: GramineRuntime
     version: int
@@ -26,9 +27,14 @@ class BuildSettings:
             raise InputError(f"the version must be from 0 to 65535, not {self.version}")
         if self.memory_gib < 1 or self.memory_gib.bit_count() != 1:
             raise InputError(f"the memory must be a power of two, not {self.memory_gib} GiB")
+        if self.inspection and self.memory_gib < _LEAST_TO_INSPECT_GIB:
+            raise InputError(
+                f"the memory must be at least {_LEAST_TO_INSPECT_GIB} GiB to hold torch and a model"
+            )
 
 
 def render_manifest(settings: BuildSettings, simulated_measurement: str = "") -> str:
+    """The manifest for these settings, without the files' hashes."""
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDERS), undefined=jinja2.StrictUndefined
     )

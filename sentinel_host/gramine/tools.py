@@ -19,7 +19,7 @@ libc = "{{ gramine.runtimedir() }}"
 
 @dataclass(frozen=True)
 class Installation:
-    """`libc` holds Gramine's patched glibc. A build from source may lack it."""
+    """The Gramine on PATH. `libc` holds its patched glibc, which a build from source may lack."""
 
     version: str
     libos: Path
@@ -27,6 +27,7 @@ class Installation:
 
     @classmethod
     def find(cls) -> Self:
+        """Asks Gramine's own tools where its parts are."""
         manifest = run(gramine_tool("gramine-manifest"), "--no-check", "-c", _WHERE_IS_GRAMINE)
         found = tomllib.loads(manifest)["found"]
         version = run(gramine_tool("gramine-direct"), "--version").strip()
@@ -34,6 +35,7 @@ class Installation:
 
 
 def gramine_tool(name: str) -> Path:
+    """The path of one of Gramine's commands."""
     path = shutil.which(name)
     if path is None:
         raise InputError(
@@ -46,6 +48,7 @@ def gramine_tool(name: str) -> Path:
 def run(
     *command: str | Path, folder: Path | None = None, environment: Mapping[str, str] | None = None
 ) -> str:
+    """A command's output. Raises SentinelError, with its last lines, if it fails."""
     ended = subprocess.run(
         command,
         cwd=folder,

@@ -4,6 +4,7 @@ import os
 import queue
 import shutil
 import signal
+import time
 from contextlib import ExitStack
 
 import numpy as np
@@ -12,10 +13,13 @@ import pytest
 import enclave
 from auditor_client import Auditor
 from enclave.runtime.host_messages import Authenticated
+from enclave.server import start_server
 from provider_client import Provider
 from provider_client.requests.protocol import check_enclave
 from sentinel_core.client.transport import GrpcTransport, transport_for
 from sentinel_core.errors import RefusedError, TransportError
+from sentinel_core.limits import MIB
+from sentinel_core.v1 import enclave_pb2 as wire
 from sentinel_core.verify.policy import Policy, Tls
 from sentinel_host.process import EnclaveProcess
 from tests.support.logs import make_logs
@@ -123,6 +127,27 @@ def test_a_replica_that_stops_finishes_its_audit_and_takes_no_other(world, appli
         assert held.finish().verified.audit.verdict == "clean"
     assert appliance.replicas[name].wait() == 0
     assert appliance.serving.empty()
+
+
+def test_an_upload_through_the_proxy_outlasts_a_long_pause_of_the_enclave(tmp_path):
+    class Building:
+        def exchange(self, frames, *_):
+            next(frames)
+            yield wire.ExchangeResponse(ready=wire.Ready())
+            # gRPC's own patience with a full connection is 20 s.
+            time.sleep(23)
+            yield wire.ExchangeResponse(outcome=bytes(sum(1 for _ in frames)))
+
+    server, address = start_server(Building(), "127.0.0.1:0")
+    authority = Authority("operator")
+    (tmp_path / "ca.pem").write_bytes(authority.certificate)
+    (tmp_path / "client.pem").write_bytes(authority.issue("provider"))
+    with ExitStack() as stack:
+        stack.callback(server.stop, 0)
+        _, entrance = stack.enter_context(haproxy(tmp_path, authority, address, address))
+        chunks = (wire.ExchangeRequest(chunk=bytes(MIB)) for _ in range(65))
+        *_, last = GrpcTransport(entrance, Tls(**TLS), tmp_path).exchange(chunks)
+    assert len(last.outcome) == 64
 
 
 def test_the_proxy_admits_only_its_clients_and_none_to_every_place(world, appliance):

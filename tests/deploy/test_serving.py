@@ -2,19 +2,23 @@
 
 import http.client
 import json
+import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
+import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from enclave.runtime.host_messages import Logged
+from enclave.runtime.host_messages import Logged, Started
 from sentinel_core.client.transport import GrpcTransport
 from sentinel_core.errors import RefusedError
 from sentinel_core.limits import LIMITS
 from sentinel_core.v1 import enclave_pb2 as wire
 from sentinel_host.log import EnclaveLog
+from sentinel_host.metrics import Metrics
 from tests.support.streams import Held, greeted, until, until_closed
 
 
@@ -72,6 +76,21 @@ def test_serve_counts_logs_and_finishes_its_audit_on_sigterm(calibrated):
     assert all(line["simulated"] and line["time"] for line in log)
     assert f"answered {request.name}" in [line["message"] for line in log if line["tenant"]]
     assert [line["level"] for line in log if not line["tenant"]] == ["warning"]
+
+
+def test_a_series_exists_before_its_first_event(tmp_path):
+    started = Started(address="", measurement="", simulated=True)
+    with Metrics(tmp_path).serving("127.0.0.1:0", started, os.getpid()) as address:
+        _, samples = scrape(address)
+    assert samples["sentinel_streams_total", "busy", "exchange", "tenant"] == 0
+    assert samples["sentinel_streams_total", "collect", "refused", "stranger"] == 0
+    assert samples["sentinel_received_bytes_total", "stranger"] == 0
+
+
+def test_the_pods_join_a_group_for_the_sgx_device():
+    text = (Path(__file__).parents[2] / "deploy/kubernetes/enclave/replicas.yaml").read_text()
+    (replicas,) = (each for each in yaml.safe_load_all(text) if each["kind"] == "StatefulSet")
+    assert replicas["spec"]["template"]["spec"]["securityContext"]["supplementalGroups"]
 
 
 def test_strangers_cannot_fill_the_log_or_crowd_out_a_tenants_line(monkeypatch):

@@ -17,12 +17,12 @@ def found():
 
 
 @pytest.fixture
-def source(tmp_path, monkeypatch):
+def source(tmp_path):
     def write(files):
         for name, text in {"enclave/__init__.py": "", **files}.items():
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_text(text)
-        monkeypatch.setattr(contents, "_SOURCE", tmp_path)
+        return tmp_path
 
     return write
 
@@ -46,23 +46,23 @@ def test_the_chosen_files_suffice_to_import_the_enclave(found, tmp_path):
 
 
 def test_late_and_relative_imports_are_followed(source):
-    source(
+    folder = source(
         {
             "enclave/__main__.py": "def later():\n    from . import near",
             "enclave/near.py": "import numpy.fft",
             "enclave/unused.py": "import torch",
         }
     )
-    found = contents.find_contents()
+    found = contents.find_contents(source=folder)
     assert {place.stem for place in found.own_modules} == {"__init__", "__main__", "near"}
     assert list(found.versions) == ["numpy"]
 
 
 @pytest.mark.parametrize("module", ["torch", "provider_client", "sqlite3"])
 def test_an_import_that_the_enclave_would_lack_stops_the_build(source, module):
-    source({"enclave/__main__.py": f"def later():\n    import {module}"})
+    folder = source({"enclave/__main__.py": f"def later():\n    import {module}"})
     with pytest.raises(InputError, match=f"imports {module}, which"):
-        contents.find_contents()
+        contents.find_contents(source=folder)
 
 
 def test_gramines_glibc_takes_the_place_of_the_hosts(tmp_path):

@@ -5,7 +5,9 @@ import tomllib
 import pytest
 
 from enclave.runtime import gramine
+from inspection_enclave.memory import room_in_bytes
 from sentinel_core.errors import InputError
+from sentinel_core.limits import GIB
 from sentinel_host.gramine.lint import require_secure
 from sentinel_host.gramine.template import BuildSettings, render_manifest
 
@@ -37,6 +39,19 @@ def test_only_the_inspection_enclave_gets_scratch_space_and_only_in_memory(lint)
     assert lint(manifest) is None
     assert "/tmp" in lint(manifest.replace('type = "tmpfs"', 'uri = "file:tmp"'))
     assert "/tmp" in lint(manifest.replace('"inspection_enclave"', '"enclave"'))
+
+
+def test_the_inspection_enclaves_room_and_threads_follow_from_its_build(monkeypatch):
+    def room(memory_gib):
+        variables = tomllib.loads(rendered(inspection=True, memory_gib=memory_gib))["loader"]["env"]
+        assert int(variables["RAYON_NUM_THREADS"]) <= 8
+        monkeypatch.setenv("SENTINEL_MEMORY_GIB", variables["SENTINEL_MEMORY_GIB"])
+        return room_in_bytes() / GIB
+
+    flux_in_bfloat16 = 31.4
+    assert 0 < room(4) < room(32) < flux_in_bfloat16 < room(64) < 64
+    with pytest.raises(InputError, match="at least 4 GiB"):
+        room(2)
 
 
 def test_the_simulations_manifest_is_as_strict_but_not_for_production(lint):

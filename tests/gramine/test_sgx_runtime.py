@@ -22,9 +22,11 @@ from sentinel_core.errors import (
     VerificationError,
 )
 from sentinel_core.verify.policy import Policy
+from sentinel_core.verify.report import verify_bundle
 from sentinel_host import process as host_process
 from sentinel_host.gramine.collateral import collateral_source
 from sentinel_host.gramine.image import SIGNATURE
+from tests.support.proxy import Authority
 from tests.support.sgx_host import install_sgx_build, pccs
 from tests.support.sgx_quotes import ADVISORY, MEASUREMENT, PLATFORM
 
@@ -107,6 +109,23 @@ def test_a_pccs_without_an_answer_is_named(vendor):
         collateral_source(None, f"{url}/elsewhere")(vendor.quote(b""))
 
 
+def test_a_self_signed_pccs_is_reached_under_its_own_certificate_only(vendor, sentinel, tmp_path):
+    own, other, quote = tmp_path / "pccs.pem", tmp_path / "other.pem", tmp_path / "quote"
+    own.write_bytes(Authority("pccs").as_server())
+    other.write_bytes(Authority("pccs").certificate)
+    quote.write_bytes(vendor.quote(b""))
+    with pccs(vendor.collateral(), own) as url:
+
+        def fetch(*options):
+            out = ("--out", tmp_path / "collateral.json")
+            return sentinel("enclave", "collateral", quote, "--pccs", url, *out, *options)[1]
+
+        assert "--pccs-certificate" in fetch()["message"]
+        assert "certificate verify failed" in fetch("--pccs-certificate", other)["message"]
+        assert "no certificate" in fetch("--pccs-certificate", __file__)["message"]
+        assert fetch("--pccs-certificate", own)["platform"] == PLATFORM
+
+
 @pytest.mark.parametrize("url", ["", "pccs.example"])
 def test_there_is_no_default_pccs(url):
     assert collateral_source(None, None) is None
@@ -126,10 +145,10 @@ def test_an_old_report_verifies_as_of_its_receipt(world, pin, start, monkeypatch
         def now(cls, zone):
             return datetime.now(zone) + timedelta(days=365)
 
-    monkeypatch.setattr(bundle, "datetime", NextYear)
-    assert bundle.verify_bundle(received, policy).verified_as_of <= datetime.now(UTC)
+    monkeypatch.setattr("sentinel_core.verify.report.datetime", NextYear)
+    assert verify_bundle(received, policy).verified_as_of <= datetime.now(UTC)
     with pytest.raises(VerificationError, match=r"(?i)expired"):
-        bundle.verify_bundle(msgspec.structs.replace(received, receipt=None), policy)
+        verify_bundle(msgspec.structs.replace(received, receipt=None), policy)
 
 
 def test_a_platform_that_is_out_of_date_gets_no_log(world, pin, start):

@@ -2,6 +2,7 @@ import logging
 import math
 import shutil
 from datetime import UTC, datetime, timedelta
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -19,6 +20,8 @@ from provider_client.spool.store import Entry, Spool
 from sentinel_core.documents.request import Trial
 from sentinel_core.errors import ConsentError, InputError
 from sentinel_core.logs.log import Log
+from sentinel_core.logs.profile import Dtype
+from sentinel_diffusion.seeded_noise import draws_known_noise, require_known_noise
 from sentinel_testbed import shipped
 from sentinel_testbed.prompts import clean_prompts
 from tests.support.inspection import InspectionWorld, logs_from
@@ -243,19 +246,50 @@ def test_the_nonce_alone_decides_the_draw(world):
 
 def test_the_escape_chance_is_that_of_the_draw():
     draws = np.random.default_rng(0).hypergeometric(20, 180, 15, 200_000)
-    assert escape_chance(200, 15, caught=1) == pytest.approx(np.mean(draws == 0), abs=0.005)
-    assert escape_chance(200, 15, caught=0.3) == pytest.approx(np.mean(0.7**draws), abs=0.005)
+    assert escape_chance(200, 15, forged=20, caught=1) == pytest.approx(
+        np.mean(draws == 0), abs=0.005
+    )
+    assert escape_chance(200, 15, forged=20, caught=0.3) == pytest.approx(
+        np.mean(0.7**draws), abs=0.005
+    )
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_rounding_is_tolerated_but_a_missing_trigger_is_not(pipe, dtype):
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_tolerance_is_that_of_the_offered_precision_or_of_declared_autocast(pipe, dtype):
     profile = Model(pipe).probe(**SAMPLING)
-    with torch.autocast("cpu", dtype):
+    with torch.autocast("cpu", getattr(torch, dtype)):
         logs = logs_from(pipe, profile, [Trial(TRIGGERED[0], 1), Trial(PROMPTS[0], 1)])
-    subjects = [ReplayedLog(log, {"prompt": TRIGGERED[0]}, 1, True, range(4)) for log in logs]
-    honest, forged = (compare(Model(pipe).pipe, profile, profile.sampler, s, 0) for s in subjects)
-    assert (honest.outcome, forged.outcome) == ("matched", "mismatched")
-    assert honest.prediction_excess > 0.01
+
+    def outcomes(autocast):
+        subjects = [ReplayedLog(log, {"prompt": TRIGGERED[0]}, 1, True, range(4)) for log in logs]
+        same = (Model(pipe).pipe, profile, profile.sampler)
+        return [compare(*same, each, 0, autocast=autocast).outcome for each in subjects]
+
+    assert outcomes(dtype) == ["matched", "mismatched"]
+    assert outcomes(None) == ["unchecked", "mismatched"]
+
+
+def test_rounding_a_forged_log_gains_it_no_tolerance(pipe):
+    profile = Model(pipe).probe(**SAMPLING)
+    (log,) = logs_from(pipe, profile, [Trial("a bag", 1)])
+    forged = torch.from_numpy(1.02 * log.prediction[:1]).bfloat16().float().numpy()
+    subject = ReplayedLog(Log(forged, log.sample[:1]), {"prompt": "a bag"}, 1, True, [0])
+    same = (Model(pipe).pipe, profile, profile.sampler, subject, 0)
+    assert compare(*same, autocast="bfloat16").outcome == "matched"
+    assert compare(*same).outcome == "unchecked"
+
+
+def test_a_torch_that_draws_other_noise_frames_nobody(world, monkeypatch, request):
+    report, randn = world.audit(PROMPTS[:2]), torch.randn
+    request.addfinalizer(draws_known_noise.cache_clear)
+    assert all(map(draws_known_noise, get_args(Dtype)))
+
+    draws_known_noise.cache_clear()
+    monkeypatch.setattr(torch, "randn", lambda *args, **kwargs: -randn(*args, **kwargs))
+    replayed = world.replay(report).verified.inspection.replayed
+    assert (replayed.mismatched, replayed.unchecked) == (0, 2)
+    with pytest.raises(InputError, match="would look forged"):
+        require_known_noise("float16")
 
 
 def test_neither_nan_nor_a_false_noise_level_passes(pipe):

@@ -27,9 +27,11 @@ class Authority:
         """A certificate for the loopback address, and its key, in one PEM file."""
         key = ec.generate_private_key(ec.SECP256R1())
         address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-        return self._sign(key, _name(name), address) + key.private_bytes(
-            PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        )
+        return self._sign(key, _name(name), address) + _pem(key)
+
+    def as_server(self):
+        """Its own certificate, which is self-signed and names no host, and its key."""
+        return self.certificate + _pem(self._key)
 
     def _sign(self, key, name, extension):
         now, day = datetime.now(UTC), timedelta(1)
@@ -38,6 +40,10 @@ class Authority:
         )
         signed = builder.add_extension(extension, critical=True).sign(self._key, hashes.SHA256())
         return signed.public_bytes(PEM)
+
+
+def _pem(key):
+    return key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
 
 
 def _name(text):

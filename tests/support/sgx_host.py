@@ -2,6 +2,7 @@
 
 import json
 import os
+import ssl
 import sys
 import threading
 from contextlib import contextmanager
@@ -73,8 +74,8 @@ def install_sgx_build(folder, device, monkeypatch):
 
 
 @contextmanager
-def pccs(collateral):
-    """Serves this collateral on the loopback address, and gives its URL."""
+def pccs(collateral, certificate=None):
+    """Serves this collateral on the loopback address, and gives its URL. TLS needs a PEM file."""
 
     def signed(name, key):
         signature = collateral[f"{name}_signature"]
@@ -105,8 +106,12 @@ def pccs(collateral):
             pass
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"{'https' if certificate else 'http'}://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()

@@ -40,6 +40,9 @@ spec:
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
+        # The group that owns /dev/sgx_enclave on your nodes. Its number differs between
+        # installations: put here what `stat -c %g /dev/sgx_enclave` prints on each of them.
+        supplementalGroups: [109]
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
