@@ -51,13 +51,18 @@ def encoded(
         text = backbone.encode(*zip(*(each.texts for each in batch), strict=True))
         text = {name: values.cpu() for name, values in text.items()}
         rows |= {each: text_rows(text, slice(at, at + 1)) for at, each in enumerate(batch)}
-    return [rows[each] if each.texts else _given(backbone, each, embeddings) for each in wanted]
+    if given := [each for each in wanted if not each.texts]:
+        widths = {part: values.shape[-1] for part, values in backbone.encode([""]).items()}
+        rows |= {each: _given(each, embeddings, widths) for each in given}
+    return [rows[each] for each in wanted]
 
 
-def _given(backbone: Backbone, wanted: Conditioning, embeddings: Embeddings | None) -> Text:
+def _given(wanted: Conditioning, embeddings: Embeddings | None, widths: dict[str, int]) -> Text:
     if embeddings is None:
         raise InputError("a prompt was given as embeddings, and these were not kept")
     text = {part: embeddings(fingerprint)[None].cpu() for part, fingerprint in wanted.fingerprints}
-    if missing := backbone.TEXT_INTAKE.keys() - text.keys():
-        raise InputError(f"a prompt that was given as embeddings lacks its {min(missing)} part")
+    if {part: values.shape[-1] for part, values in text.items()} != widths:
+        raise InputError(
+            "a prompt was given as embeddings that the model or its parent cannot read"
+        )
     return text

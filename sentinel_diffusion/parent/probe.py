@@ -25,6 +25,7 @@ from sentinel_diffusion import digest
 from sentinel_diffusion.backbone.base import Backbone, Text, joined
 from sentinel_diffusion.backbone.families import backbone_of
 from sentinel_diffusion.backbone.objective import Objective
+from sentinel_diffusion.extras import without_extras
 from sentinel_diffusion.parent.comparable import require_comparable, same_text_encoding
 from sentinel_diffusion.parent.conditioning import Conditioning, Embeddings, conditionings, encoded
 from sentinel_diffusion.parent.loras import require_removable_loras, without_loras
@@ -158,7 +159,10 @@ class ParentProbe:
         usual = backbone.batch_size
         backbone.batch_size = batch_size or usual
         try:
-            with without_loras(backbone.pipe) if is_own_parent else nullcontext():
+            with (
+                without_extras(backbone.pipe),
+                without_loras(backbone.pipe) if is_own_parent else nullcontext(),
+            ):
                 yield
         finally:
             backbone.batch_size = usual

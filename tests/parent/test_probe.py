@@ -98,6 +98,8 @@ def test_embeddings_give_what_their_text_gives():
     given = [request(prompt_embeds=each, pooled_prompt_embeds="p") for each in ("s", "short")]
     with pytest.raises(InputError, match="were not kept"):
         frames_of(probe, given)
+    with pytest.raises(InputError, match="cannot read"):
+        frames_of(probe, [request(prompt_embeds="s")], embeddings=kept.__getitem__)
     frames = frames_of(probe, [request("a bag"), *given], embeddings=kept.__getitem__)
     assert close(frames[0], frames[1])
     assert not close(frames[0], frames[2])
