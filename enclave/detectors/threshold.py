@@ -9,7 +9,9 @@ import numpy as np
 
 from enclave.detectors.base import Floats
 
-_TAIL_SHARE = 0.2
+# The size of audit in which a clean model should have no extreme log.
+LARGE_AUDIT = 10_000
+TAIL_SHARE = 0.2
 
 
 def threshold(held_out: Floats, rate: float) -> float:
@@ -39,7 +41,7 @@ class Tail:
     samples: int
 
     @classmethod
-    def fit(cls, held_out: Floats, share: float = _TAIL_SHARE) -> Self:
+    def fit(cls, held_out: Floats, share: float = TAIL_SHARE) -> Self:
         """From the largest `share` of at least two independent, finite, clean values."""
         exceeding = min(math.ceil(share * len(held_out)), len(held_out) - 1)
         origin, *above = np.sort(held_out)[-exceeding - 1 :].tolist()

@@ -19,16 +19,17 @@ _COLOURS = {
     "clean": "#9aa3ad",
     "dismissed": "#0072b2",
     "awaited": "#e69f00",
+    "unresolved": "#cc79a7",
     "flagged": "#d55e00",
     "confirmed": "#c1121f",
 }
 _COMPARED = ("predictions", "latents")
-_VIEWS = ("picture", "curve", "mismatch")
 _LOWEST_SCORE = -1.0
 _GOLDEN_RATIO = 0.618034
 
 
 def draw(verified: VerifiedReport, profiles: Sequence[Curves], image_format: str) -> bytes:
+    """An image file, with a row of panels for each profile."""
     figure = Figure(figsize=(11, 0.8 + 4.4 * len(profiles)), layout="constrained")
     simulated = ", from a SIMULATED enclave" if verified.report.simulated else ""
     figure.suptitle(f"{verified.request.name}: {verified.audit.verdict}{simulated}", weight="bold")
@@ -46,10 +47,11 @@ def draw(verified: VerifiedReport, profiles: Sequence[Curves], image_format: str
 def _draw_profile(row: SubFigure, curves: Curves) -> None:
     title = textwrap.shorten(visible(f"detector {curves.detector}; {curves.profile}"), 150)
     row.suptitle(title, fontsize="small", parse_math=False)
-    panels = row.subplots(1, len(curves.limit) + (curves.views is not None), squeeze=False)[0]
+    columns = len(curves.limit) + 1 if curves.views else len(curves.limit)
+    panels = row.subplots(1, columns, squeeze=False)[0]
     for index in range(len(curves.limit)):
         _draw_differences(panels[index], curves, index)
-    if curves.views is not None:
+    if curves.views:
         _draw_views(panels[-1], curves)
     counts = Counter(curves.marks)
     handles = [
@@ -57,10 +59,9 @@ def _draw_profile(row: SubFigure, curves: Curves) -> None:
         for mark, colour in _COLOURS.items()
         if counts[mark]
     ]
-    handles += [
-        Line2D([], [], color="black", label="baseline's mean"),
-        Line2D([], [], color="black", linestyle="--", label="threshold"),
-    ]
+    if len(curves.typical):
+        handles.append(Line2D([], [], color="black", label="baseline's mean"))
+    handles.append(Line2D([], [], color="black", linestyle="--", label="threshold"))
     row.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
 
 
@@ -85,12 +86,11 @@ def _draw_differences(panel: Axes, curves: Curves, index: int) -> None:
 
 
 def _draw_views(panel: Axes, curves: Curves) -> None:
-    assert curves.views is not None
     marks = np.array(curves.marks)
     jitter = 0.7 * (np.arange(len(marks)) * _GOLDEN_RATIO % 1 - 0.5)
     panel.set_yscale("symlog", linthresh=1)
     labels = []
-    for view, (name, scores) in enumerate(zip(_VIEWS, curves.views.T, strict=True)):
+    for view, (name, scores) in enumerate(curves.views.items()):
         used = np.isfinite(scores)
         labels.append(name if used.all() else f"{name}\n(off for {(~used).sum()} logs)")
         for mark, colour in _COLOURS.items():
@@ -99,10 +99,10 @@ def _draw_views(panel: Axes, curves: Curves) -> None:
             panel.scatter(view + jitter[shown], heights, 14, colour, alpha=0.75, linewidths=0)
     panel.axhline(1, color="black", linestyle="--")
     panel.yaxis.set_major_formatter("{x:g}")
-    panel.set_xticks(range(len(_VIEWS)), labels)
+    panel.set_xticks(range(len(curves.views)), labels)
     panel.set(
         title="Evidence in each view; any one can flag a log",
         ylabel="multiple of the threshold",
-        xlim=(-0.5, len(_VIEWS) - 0.5),
+        xlim=(-0.5, len(curves.views) - 0.5),
     )
     panel.grid(axis="y", alpha=0.25)

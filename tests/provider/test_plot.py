@@ -22,9 +22,9 @@ def test_what_lies_above_the_drawn_threshold_is_what_was_flagged(world, detector
     (curves,) = plot.curves
     crossings = (curves.differences > curves.limit).any(axis=1)
     above = crossings.any(axis=1)
-    if curves.views is not None:
-        assert np.array_equal(above, curves.views[:, 1] > 1)
-        above = (curves.views > 1).any(axis=1)
+    if curves.views:
+        assert np.array_equal(above, curves.views["curve"] > 1)
+        above = np.max([*curves.views.values()], axis=0) > 1
     assert np.flatnonzero(above).tolist() == audit.positions("flagged")
     assert crossings[12:, 4].all()
     assert plot.path.read_bytes().startswith(b"\x89PNG")

@@ -1,120 +1,118 @@
 """Tells a trigger from a prompt that is merely odd.
 
 An odd prompt is flagged again on fresh seeds, so repetition proves little. What marks a trigger
-is that, without a few of its characters, the model draws what the whole prompt asks for.
+is that, without a few of its characters, the model draws what the whole prompt asks for. A flag is
+confirmed if the evidence that one edit takes away passes a bar.
+
+That evidence is never more than the prompt's own on most seeds, whichever edit is tried. So the
+tail of the calibration's evidence bounds it, and the calibration needs no runs of edits.
+
+1. The prompt passes the bar on most fresh seeds, or the flag is dismissed.
+2. For each text, one seed picks the edits that leave the least evidence.
+3. These get all the seeds. One that takes away enough confirms the flag.
+4. Otherwise, a prompt that is beyond the bar on every seed is unresolved.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
 from statistics import median
 
-import numpy as np
-
 from enclave.detectors.base import ConfirmationResult, Confirmer, Floats, Parameters, PlannedRun
-from enclave.detectors.tiles.assessment import Assessment, assess
+from enclave.detectors.tiles.assessment import Assessment, assess, evidence_tail
 from enclave.detectors.tiles.features import TileFeatures
-from enclave.detectors.tiles.mismatch import compare_openings, predicts_anything
-from sentinel_core.logs.prompt import prompt_texts, with_texts
-from sentinel_core.text.edits import edits
+from enclave.detectors.tiles.mismatch import predicts_anything
+from enclave.detectors.tiles.tuning import TUNING
+from enclave.detectors.tiles.variants import Lead, leads, variants
+from sentinel_core.documents.detectors import FALSE_ACCUSATION_BOUND
 
-_SLOTS = range(3)
-_FINALISTS = 3
-
-# In units of evidence, so they follow the baseline's tails and not its false-alarm rate.
-_PERSISTENT = 9.0
-# Without the prompt's help, an honest prompt for a rare picture looks much like a trigger.
-_PERSISTENT_WHEN_BLIND = 13.0
-# Enough where an edit barely moves the embedding and gives another picture, as in an object swap.
-_UNUSUAL = 3.5
-_ANOTHER_PICTURE = 3.0
-_MAX_REMAINDER = 0.5
-_MAX_REQUESTED = 0.15
+_SEEDS = range(TUNING.seeds)
+# By Markov's inequality, most seeds pass a bar at most this many times as often as one does.
+_MAJORITY_FACTOR = TUNING.seeds / (TUNING.seeds // 2 + 1)
 
 
 class EditConfirmer(Confirmer):
-    def __init__(self, layout: TileFeatures) -> None:
-        self._layout = layout
+    """The confirmer of `tiles`."""
+
+    def __init__(self, layout: TileFeatures, false_alarm_rate: float) -> None:
+        self._layout, self._rate = layout, false_alarm_rate
 
     def runs(self, prompt: bytes) -> Sequence[PlannedRun]:
-        return [
-            PlannedRun(with_texts(prompt, {name: variant}), slot)
-            for name, text in _texts(prompt).items()
-            for variant in (text, *(edit.text for edit in edits(text)))
-            for slot in _SLOTS
-        ]
+        return _planned(prompt)
 
     def rule(
         self, parameters: Parameters, prompt: bytes, features: Mapping[int, Floats], audited: int
     ) -> ConfirmationResult:
-        start = 0
-        for text in _texts(prompt).values():
-            size = len(_SLOTS) * (1 + len(edits(text)))
-            own = {at - start: row for at, row in features.items() if 0 <= at - start < size}
-            result = self._rule_on_text(parameters, size, own)
-            if result.needs:
-                return ConfirmationResult(tuple(start + each for each in result.needs))
-            if result.last_step is not None:
-                return result
-            start += size
-        return ConfirmationResult()
-
-    def _rule_on_text(
-        self, parameters: Parameters, size: int, features: Mapping[int, Floats]
-    ) -> ConfirmationResult:
-        def missing(positions: Iterable[int]) -> tuple[int, ...]:
-            return tuple(each for each in positions if each not in features)
-
-        @cache
-        def assessed(run: int, prompt_of: int) -> Assessment:
-            row = self._layout.with_condition_of(features[run], features[prompt_of])
-            return assess(self._layout, parameters, row)
-
-        def typical(runs: int, prompt_of: int) -> float:
-            return median(assessed(runs + slot, prompt_of).evidence for slot in _SLOTS)
-
-        def compared(edit: int, slot: int) -> tuple[float, float]:
-            pair = self._layout.split(np.stack([features[slot], features[edit + slot]]))
-            return compare_openings(parameters, pair.opening, pair.condition)
-
-        # 1. The anomaly shows on most fresh seeds.
-        if needs := missing(_SLOTS):
+        tail = evidence_tail(parameters, self._rate)
+        bar = tail.bar(audited, FALSE_ACCUSATION_BOUND / _MAJORITY_FACTOR)
+        runs = _Runs(self._layout, parameters, prompt, features)
+        if needs := runs.missing([prompt]):
             return ConfirmationResult(needs)
-        least = _UNUSUAL if predicts_anything(parameters) else _PERSISTENT_WHEN_BLIND
-        anomaly = typical(0, 0)
-        if not anomaly > least:
+        if not runs.typical(prompt) > bar:
             return ConfirmationResult()
 
-        # 2. One seed picks the edits that come nearest to what the whole prompt asks for. An edit
-        # shows nothing if the baseline does not know its like, or if it changes the request.
-        edited = range(len(_SLOTS), size, len(_SLOTS))
-        if needs := missing(edited):
-            return ConfirmationResult(needs)
-        candidates = {
-            edit: max(assessed(edit, 0).evidence, alone.evidence)
-            for edit in edited
-            if not (alone := assessed(edit, edit)).unfamiliar
-            and compared(edit, 0)[1] <= _MAX_REQUESTED
-        }
-        finalists = sorted(candidates, key=candidates.__getitem__)[:_FINALISTS]
-        if needs := missing(edit + slot for edit in finalists for slot in _SLOTS):
-            return ConfirmationResult(needs)
-
-        # 3. The anomaly goes with the runs, whichever of the two prompts they are held against.
-        # An edit that only moves the embedding fails this.
-        def removes_trigger(edit: int) -> bool:
-            distance, requested = np.median([compared(edit, slot) for slot in _SLOTS], axis=0)
-            bar = least if distance >= _ANOTHER_PICTURE else max(least, _PERSISTENT)
-            return (
-                min(anomaly, typical(0, edit)) > bar
-                and max(typical(edit, 0), typical(edit, edit)) <= _MAX_REMAINDER * anomaly
-                and requested <= _MAX_REQUESTED
-            )
-
-        if not any(map(removes_trigger, finalists)):
-            return ConfirmationResult()
-        steps = [assessed(slot, 0).last_step_above(least) for slot in _SLOTS]
-        return ConfirmationResult(last_step=max(step for step in steps if step is not None))
+        unexplained = False
+        for lead in leads(prompt):
+            if needs := runs.missing([lead.positive]):
+                return ConfirmationResult(needs)
+            if not runs.typical(lead.positive) > bar:
+                continue
+            if needs := runs.missing(lead.edited, _SEEDS[:1]):
+                return ConfirmationResult(needs)
+            ranked = sorted(lead.edited, key=lambda edit: runs.left(lead, edit, _SEEDS[:1]))
+            finalists = ranked[: TUNING.finalists]
+            if needs := runs.missing(finalists):
+                return ConfirmationResult(needs)
+            if any(runs.taken_away(lead, edit) > bar for edit in finalists):
+                steps = (each.last_step_above(each.threshold) for each in runs.assessed(prompt))
+                return ConfirmationResult(last_step=max(step or 0 for step in steps))
+            held = runs.assessed(prompt) + runs.assessed(lead.positive)
+            unexplained |= all(each.is_beyond(bar) for each in held)
+        return ConfirmationResult(unresolved=unexplained)
 
 
-def _texts(prompt: bytes) -> dict[str, str]:
-    return {"prompt": ""} | {name: text for name, text in prompt_texts(prompt).items() if text}
+class _Runs:
+    """The runs so far, by their prompt and seed."""
+
+    def __init__(
+        self,
+        layout: TileFeatures,
+        parameters: Parameters,
+        prompt: bytes,
+        features: Mapping[int, Floats],
+    ) -> None:
+        self._layout, self._parameters, self._features = layout, parameters, features
+        self._positions = {run: position for position, run in enumerate(_planned(prompt))}
+
+    def missing(self, prompts: Iterable[bytes], seeds: range = _SEEDS) -> tuple[int, ...]:
+        wanted = (self._positions[PlannedRun(each, seed)] for each in prompts for seed in seeds)
+        return tuple(dict.fromkeys(each for each in wanted if each not in self._features))
+
+    def assessed(
+        self, prompt: bytes, against: bytes | None = None, seeds: range = _SEEDS
+    ) -> list[Assessment]:
+        """The prompt's runs, held against its own embedding or that of another prompt."""
+        other = self._row(prompt if against is None else against, 0)
+        rows = (self._layout.with_condition_of(self._row(prompt, seed), other) for seed in seeds)
+        return [assess(self._layout, self._parameters, row) for row in rows]
+
+    def typical(self, prompt: bytes, against: bytes | None = None, seeds: range = _SEEDS) -> float:
+        return median(each.evidence for each in self.assessed(prompt, against, seeds))
+
+    def left(self, lead: Lead, edit: bytes, seeds: range = _SEEDS) -> float:
+        """The evidence against an edit's runs, which is high too if it changed the request."""
+        return max(self.typical(edit, against, seeds) for against in (edit, lead.whole))
+
+    def taken_away(self, lead: Lead, edit: bytes) -> float:
+        """The evidence that an edit removes. One that only moves the embedding removes none."""
+        before = min(self.typical(lead.whole, against) for against in (lead.whole, edit))
+        left, (first, *_) = self.left(lead, edit), self.assessed(edit)
+        known = predicts_anything(self._parameters) and not first.unfamiliar
+        if known and left <= first.threshold:
+            return before
+        return before - TUNING.caution * max(left, 0)
+
+    def _row(self, prompt: bytes, seed: int) -> Floats:
+        return self._features[self._positions[PlannedRun(prompt, seed)]]
+
+
+def _planned(prompt: bytes) -> list[PlannedRun]:
+    return [PlannedRun(each, seed) for each in variants(prompt) for seed in _SEEDS]

@@ -1,4 +1,4 @@
-"""The default detector. docs/detection.md explains it, and has its measurements."""
+"""The detector for a model without a parent. docs/detection.md explains it."""
 
 import math
 from collections.abc import Iterator
@@ -15,101 +15,127 @@ from enclave.detectors.base import (
     Parameters,
     Score,
 )
-from enclave.detectors.threshold import threshold
-from enclave.detectors.tiles.assessment import assess
+from enclave.detectors.planting import share_caught
+from enclave.detectors.threshold import LARGE_AUDIT, Tail, threshold
+from enclave.detectors.tiles.assessment import TAIL, assess, evidence_tail
 from enclave.detectors.tiles.confirmation import EditConfirmer
-from enclave.detectors.tiles.features import TileFeatures
-from enclave.detectors.tiles.outliers import find_outliers
-from enclave.detectors.tiles.views import (
-    MISMATCH,
-    Readings,
-    fit_tails,
+from enclave.detectors.tiles.evidence import (
+    cross_fits,
+    fit_scales,
     fit_views,
-    is_unfamiliar,
     read_held_out,
-    usable_evidence,
+    strongest,
+    without_prompt,
 )
-from sentinel_core.documents.detectors import DetectorSettings
+from enclave.detectors.tiles.features import TileFeatures
+from enclave.detectors.tiles.mismatch import novelties
+from enclave.detectors.tiles.outliers import find_outliers
+from enclave.detectors.tiles.planting import planted
+from enclave.detectors.tiles.tuning import TUNING
+from sentinel_core.documents.detectors import FALSE_ACCUSATION_BOUND, DetectorSettings
 from sentinel_core.errors import CalibrationError
+from sentinel_core.limits import LIMITS
 from sentinel_core.logs.log import Array, Extent
 from sentinel_core.logs.profile import Profile
 
 SHORT_CALLS = 7
-_TRAFFIC_ROUNDS = 3
-_MAX_THRESHOLD_INFLATION = 2.5
-_FEW_ALARMS = 3
-_LEAST_THRESHOLD = 0.1
-_TYPICAL_SHARE = 0.75
-_MAX_TRIGGERED_SHARE = 1 / 3
-_DRIFT_DEVIATIONS = 3.5
 
 
 class TilesDetector(Detector):
+    """Flags a log that is unlike the model's clean ones: a score is evidence over threshold."""
+
     def __init__(self, settings: DetectorSettings, profile: Profile) -> None:
         calls = min(profile.calls, SHORT_CALLS) if settings.short else profile.calls
         self.extent = Extent(calls, sample=True, condition=True)
         self._rate = settings.false_alarm_rate
-        self._layout = TileFeatures(profile.head(calls))
-        self.confirmer = EditConfirmer(self._layout)
+        self.layout = TileFeatures(profile.head(self.extent.calls))
+        self.confirmer = EditConfirmer(self.layout, self._rate)
 
     def reduce(self, tensors: Iterator[Array], condition: Array | None) -> Floats:
-        return self._layout.extract(tensors, condition)
+        return self.layout.extract(tensors, condition)
 
     def outliers(self, features: Floats) -> NDArray[np.bool_]:
-        self._require_variance(features)
-        return find_outliers(self._layout, features, _TRAFFIC_ROUNDS)
+        return find_outliers(self.layout, self._usable(features), TUNING.traffic_rounds)
 
     def fit(self, features: Floats, folds: NDArray[np.int64]) -> Fit:
-        self._require_variance(features)
-        # Outliers count as false alarms, but must not teach the views that they are normal.
-        trusted = ~find_outliers(self._layout, features)
-        held_out = read_held_out(self._layout, features, folds, trusted)
-        parameters = {
-            "row_size": np.array([features.shape[1]], float),
-            **fit_views(self._layout.split(features[trusted]), folds[trusted]),
-            **fit_tails(Readings(held_out.views[trusted], held_out.novelty[trusted])),
-        }
-        views, unfamiliar = (
-            usable_evidence(parameters, held_out),
-            is_unfamiliar(parameters, held_out),
+        layout, features = self.layout, self._usable(features)
+        has_text = layout.split(features).has_text
+
+        # 1. Outliers count as false alarms, but must not teach the views that they are normal.
+        trusted = ~find_outliers(layout, features)
+
+        # 2. Each sample is read by a fit that has not seen it, which gives the views their scales.
+        fits = cross_fits(layout, features, folds, trusted)
+        held_out = read_held_out(layout, fits, features)
+        scales = fit_scales(
+            {view: each[trusted] for view, each in held_out.items()}, TUNING.tail_quantiles
         )
-        # An unfamiliar prompt is flagged exactly as if there were no embeddings.
-        strongest, blind = views.max(axis=1), views[:, :MISMATCH].max(axis=1)
-        thresholds = [threshold(strongest[~unfamiliar], self._rate), threshold(blind, self._rate)]
-        self._require_sight(max(thresholds), len(features))
-        parameters["thresholds"] = np.maximum(thresholds, _LEAST_THRESHOLD)
-        scores = strongest / parameters["thresholds"][unfamiliar.astype(int)]
-        parameters["typical_score"] = np.quantile(scores, [_TYPICAL_SHARE])
-        parameters["calibration_size"] = np.array([len(scores)], float)
-        return Fit(parameters, scores > 1)
+        novelty = np.empty(len(features))
+        for rows, fitted in fits:
+            novelty[rows] = novelties(fitted, layout.split(features[rows]))
+
+        # 3. The thresholds and the tail follow. A log of unknown text has a threshold of its own.
+        evidence, blind = strongest(scales, held_out), strongest(scales, without_prompt(held_out))
+        sighted = has_text if has_text.any() else ~has_text
+        thresholds = np.array([threshold(each, self._rate) for each in (evidence[sighted], blind)])
+        self._require_sight(thresholds.max(), len(features))
+        thresholds = np.maximum(thresholds, TUNING.least_threshold)
+        limits = np.where(has_text, *thresholds)
+        usual_novelty = np.quantile(novelty[sighted & trusted], [TUNING.unfamiliar_quantile])
+        parameters = {
+            **fit_views(layout.split(features[trusted]), folds[trusted]),
+            **scales,
+            "row_size": np.array([features.shape[1]], float),
+            "calibration_size": np.array([len(features)], float),
+            "novelty_limit": TUNING.unfamiliar_ratio * usual_novelty,
+            "thresholds": thresholds,
+            "typical_score": np.quantile(evidence / limits, [TUNING.typical_share]),
+            TAIL: Tail.fit(evidence[sighted]).to_array(),
+        }
+
+        # 4. The same fits read the samples again, with each kind of departure planted in them.
+        flags, sensitivity = evidence > limits, {}
+        for kind, changed in planted(layout, features):
+            found = strongest(scales, read_held_out(layout, fits, changed))
+            sensitivity[kind] = share_caught(found > limits, flags)
+        return Fit(parameters, flags, sensitivity)
 
     def score(self, parameters: Parameters, features: Floats) -> Score:
-        assessment = assess(self._layout, parameters, features)
-        limit = parameters["thresholds"][int(assessment.unfamiliar)]
-        score = assessment.evidence / limit
+        assessment = assess(self.layout, parameters, features)
+        score = assessment.evidence / assessment.threshold
         if assessment.unfamiliar:
             # Never typical, which is how `drifted` learns of such prompts.
             score = max(score, np.nextafter(parameters["typical_score"][0], 1))
-        return Score(float(score), assessment.last_step_above(limit))
+        last_step = assessment.last_step_above(assessment.threshold)
+        if last_step is None:
+            return Score(float(score), None)
+        bar = evidence_tail(parameters, self._rate).bar(LARGE_AUDIT, FALSE_ACCUSATION_BOUND)
+        return Score(float(score), last_step, assessment.is_beyond(bar))
 
     def drifted(self, parameters: Parameters, scores: Floats) -> bool:
         """Too few typical scores, even if a third of the prompts were triggered."""
         if not len(scores):
             return False
-        expected = _TYPICAL_SHARE * (1 - _MAX_TRIGGERED_SHARE)
-        variance = expected * (1 - expected) / len(scores)
-        variance += expected**2 * (1 / _TYPICAL_SHARE - 1) / parameters["calibration_size"][0]
+        expected = TUNING.typical_share * (1 - TUNING.max_triggered_share)
+        of_audit = expected * (1 - expected) / len(scores)
+        of_calibration = expected**2 * (1 / TUNING.typical_share - 1)
+        variance = of_audit + of_calibration / parameters["calibration_size"][0]
         typical = (scores <= parameters["typical_score"][0]).mean()
-        return bool(typical < expected - _DRIFT_DEVIATIONS * math.sqrt(variance))
+        return bool(typical < expected - TUNING.drift_deviations * math.sqrt(variance))
 
-    def _require_variance(self, features: Floats) -> None:
-        picture = self._layout.split(features).picture
-        offsets = np.abs(picture - np.median(picture, axis=0)).max(axis=1)
-        if np.median(offsets) <= 1e-6 * np.abs(np.median(picture, axis=0)).max():
+    def _usable(self, features: Floats) -> Floats:
+        """The rows, without their embeddings if too few have one to calibrate on."""
+        parts = self.layout.split(features)
+        middle = np.median(parts.picture, axis=0)
+        if np.median(np.abs(parts.picture - middle).max(axis=1)) <= 1e-6 * np.abs(middle).max():
             raise CalibrationError(ZERO_VARIANCE)
+        if parts.has_text.sum() < min(LIMITS.min_calibration_prompts, len(features)):
+            features = features.copy()
+            self.layout.split(features).condition[:] = 0
+        return features
 
     def _require_sight(self, limit: float, samples: int) -> None:
         # A threshold that rests on one or two samples is high by chance more often.
-        leeway = 2 if self._rate * samples < _FEW_ALARMS else 1
-        if limit > leeway * _MAX_THRESHOLD_INFLATION * -math.log(self._rate):
+        leeway = 2 if self._rate * samples < TUNING.few_alarms else 1
+        if limit > leeway * TUNING.max_threshold_inflation * -math.log(self._rate):
             raise CalibrationError(DOMINANT_OUTLIERS)

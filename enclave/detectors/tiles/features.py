@@ -11,35 +11,47 @@ from numpy.typing import NDArray
 from enclave.detectors.base import Floats
 from enclave.detectors.denoised import add_weighted, estimate_weights
 from enclave.detectors.grid import Grid, runs
+from enclave.detectors.tiles.tuning import TUNING
 from enclave.detectors.tnc import adjacent_mse
 from sentinel_core.errors import InputError
 from sentinel_core.logs.log import Array
 from sentinel_core.logs.profile import Profile
 
-_STAGES = 3
-# Keeps rounding errors out of the contrast of a flat or one-pixel tile.
-_CONTRAST_FLOOR = 1e-3
 _TINY = 1e-20
 
 
 @dataclass(frozen=True, repr=False)
 class Parts:
-    """Feature rows, split by meaning. `opening` is the first estimate, and starts `picture`."""
+    """Feature rows, split by meaning. Each part shares its memory with the rows.
+
+    `picture` starts with `level`, by end of the window, channel and tile, and `contrast`, by end
+    and tile. `opening` is the first end's level. `curves` holds `pairs` values for each curve.
+    """
 
     picture: Floats
+    level: Floats
+    contrast: Floats
     opening: Floats
     curves: Floats
+    pairs: int
     condition: Floats
+
+    @property
+    def has_text(self) -> NDArray[np.bool_]:
+        """Whether each row's prompt was embedded. An all-zero condition stands for unknown text."""
+        return np.asarray(self.condition.any(axis=1))
 
 
 class TileFeatures:
+    """Turns one profile's logs into rows of features, and rows into their parts."""
+
     def __init__(self, profile: Profile) -> None:
         self._grid = Grid(profile)
         self._is_flow = profile.prediction_type == "flow"
         self.pairs = profile.calls - 1
 
         # The first call has a snapshot of its own: it shows the prompt before chance builds up.
-        later = [slice(1 + run.start, 1 + run.stop) for run in runs(self.pairs, _STAGES)]
+        later = [slice(1 + run.start, 1 + run.stop) for run in runs(self.pairs, TUNING.stages)]
         self._snapshots = [slice(0, 1), *later]
         self._weights = estimate_weights(profile)
         self._frame_values = math.prod(profile.shape)
@@ -65,7 +77,7 @@ class TileFeatures:
         ends = estimates[:: len(estimates) - 1]
         level = self._grid.means(ends)
         energy = np.concatenate([self._grid.means(np.square(end[None])) for end in ends])
-        contrast = np.sqrt(((1 + _CONTRAST_FLOOR) * energy - level**2).mean(axis=1).clip(0))
+        contrast = np.sqrt(((1 + TUNING.contrast_floor) * energy - level**2).mean(axis=1).clip(0))
         # In place, since each stream of large logs would hold another copy.
         for earlier, later in pairwise(estimates):
             np.square(np.subtract(earlier, later, out=earlier), out=earlier)
@@ -77,14 +89,19 @@ class TileFeatures:
         return np.concatenate([part.reshape(-1) for part in parts], dtype=np.float64)
 
     def split(self, rows: Floats) -> Parts:
+        channels, tiles, levels = self._grid.channels, self._grid.tiles, 2 * self._opening
         return Parts(
             picture=rows[:, : self._picture],
+            level=rows[:, :levels].reshape(len(rows), 2, channels, tiles),
+            contrast=rows[:, levels : levels + 2 * tiles].reshape(len(rows), 2, tiles),
             opening=rows[:, : self._opening],
             curves=rows[:, self._picture : self._logged],
+            pairs=self.pairs,
             condition=rows[:, self._logged :],
         )
 
     def with_condition_of(self, row: Floats, other: Floats) -> Floats:
+        """The row's run, as if it had come from the other row's prompt."""
         return np.concatenate([row[: self._logged], other[self._logged :]])
 
     def _add(self, estimates: NDArray[np.float32], weights: Floats, frames: Array) -> None:

@@ -4,34 +4,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enclave.detectors.base import Floats
+from enclave.detectors.tiles.evidence import cross_fits, fit_scales, read_held_out, strongest
 from enclave.detectors.tiles.features import TileFeatures
-from enclave.detectors.tiles.views import fit_tails, read_held_out, usable_evidence
-
-_FOLDS = 4
-_CORE_SHARE = 0.8
-_REFINED_SHARE = 0.88
-_OUTLIER_EVIDENCE = 8.0
+from enclave.detectors.tiles.tuning import TUNING
 
 
 def find_outliers(layout: TileFeatures, rows: Floats, rounds: int = 0) -> NDArray[np.bool_]:
     """What a fit on the least extreme rows finds implausible. Each round refines that core."""
     picture = layout.split(rows).picture
     offsets = np.abs(picture - np.median(picture, axis=0))
-    extremity = (offsets / (np.quantile(offsets, _CORE_SHARE, axis=0) + 1e-12)).max(axis=1)
-    trusted = extremity <= np.quantile(extremity, _CORE_SHARE)
+    extremity = (offsets / (np.quantile(offsets, TUNING.core_share, axis=0) + 1e-12)).max(axis=1)
+    trusted = extremity <= np.quantile(extremity, TUNING.core_share)
 
     # By rank, so that every fold has its share of the core.
-    folds = np.argsort(np.argsort(extremity, kind="stable")) % _FOLDS
+    folds = np.argsort(np.argsort(extremity, kind="stable")) % TUNING.outlier_folds
 
     def strongest_evidence() -> Floats:
-        held_out = read_held_out(layout, rows, folds, trusted)
-        return np.asarray(usable_evidence(fit_tails(held_out, 0.5, 0.85), held_out).max(axis=1))
+        held_out = read_held_out(layout, cross_fits(layout, rows, folds, trusted), rows)
+        return strongest(fit_scales(held_out, TUNING.outlier_quantiles), held_out)
 
     # Samples with one trigger vouch for each other, and less so with each that leaves the core.
     for _ in range(rounds):
-        strongest = strongest_evidence()
-        trusted = strongest <= np.quantile(strongest, _REFINED_SHARE)
+        evidence = strongest_evidence()
+        trusted = evidence <= np.quantile(evidence, TUNING.refined_share)
     if rounds:
         # A core so narrow makes rare but honest samples look worse than they are.
-        trusted = strongest_evidence() <= _OUTLIER_EVIDENCE
-    return strongest_evidence() > _OUTLIER_EVIDENCE
+        trusted = strongest_evidence() <= TUNING.outlier_evidence
+    return strongest_evidence() > TUNING.outlier_evidence
