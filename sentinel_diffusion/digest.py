@@ -1,149 +1,108 @@
-"""The model digest, remembered: a component is hashed again only when it has changed."""
+"""A model's identity: its base and its active adapters, by content. See docs/models.md."""
 
-import threading
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
+from sentinel_core.documents.model import ModelParts
 from sentinel_core.errors import InputError
-from sentinel_diffusion.contents import (
-    TOKENIZER_SETTINGS,
-    config_of,
-    digest_of,
-    network_digest,
-    raw_bytes,
-    tensors_of,
-    tokenizer_description,
-)
-from sentinel_diffusion.settings import plain
+from sentinel_core.limits import LIMITS
+from sentinel_diffusion.contents import digest_of
+from sentinel_diffusion.identity.base import BaseNetwork, Later, tokenizer_digest_later
+from sentinel_diffusion.identity.embeddings import Vocabulary, embeddings_of, vocabulary_of
+from sentinel_diffusion.identity.layers import layers_of
+from sentinel_diffusion.identity.lora import active_loras
 
-Later = Callable[[], str]
-_PROBES_PER_TENSOR = 4
-# A server may switch between a few adapters.
-_STATES_KEPT = 8
+# They steer a run by an image. `adapter` is a T2I-Adapter.
+_FOR_OTHER_INPUTS = ("adapter", "controlnet")
+# A prompt's way to its image leads through none of these.
+_OUTSIDE = (*_FOR_OTHER_INPUTS, "feature_extractor", "image_encoder", "safety_checker")
+DENOISERS = ("unet", "transformer")
+_HALF_PRECISIONS = {torch.float16, torch.bfloat16}
 
-_hashing = threading.Lock()
-_known: WeakKeyDictionary[Any, deque[tuple[object, str]]] = WeakKeyDictionary()
+
+class Snapshot:
+    """A model as it is now, whatever is loaded or unloaded afterwards.
+
+    Taking one is cheap while nothing changes. A changed base is hashed by whoever first asks for
+    `parts`, which fails if its weights have been overwritten again by then.
+    """
+
+    def __init__(self, components: Mapping[str, Any]) -> None:
+        self.networks = _networks(components)
+        self.vocabularies: dict[str, Vocabulary] = {
+            name: each.vocabulary for name, each in self.networks.items() if each.vocabulary
+        }
+        self._digests = {name: each.digest_later() for name, each in self.networks.items()}
+        paired = {each.tokenizer: each for each in self.vocabularies.values()}
+        for name, each in components.items():
+            if name not in _OUTSIDE and hasattr(each, "get_vocab"):
+                self._digests[name] = tokenizer_digest_later(each, paired.get(name))
+
+        layers = {name: each.layers for name, each in self.networks.items()}
+        self.loras, self.scales = active_loras(layers)
+        self.embeddings = embeddings_of(self.vocabularies, LIMITS.adapters - len(self.loras))
+        self.adapters = [*self.loras, *self.embeddings]
+        if len(self.adapters) > LIMITS.adapters:
+            raise InputError(f"a model can have at most {LIMITS.adapters} active adapters")
+
+        self.other_inputs = [name for name in _FOR_OTHER_INPUTS if components.get(name) is not None]
+        if any(each.has_ip_adapter for each in layers.values()):
+            self.other_inputs.append("ip_adapter")
+
+    @property
+    def dtype(self) -> str:
+        """The denoiser's precision."""
+        found = [self.networks[name].dtype for name in DENOISERS if name in self.networks]
+        return str(found[0] if found else torch.float32).removeprefix("torch.")
+
+    @cached_property
+    def components(self) -> dict[str, str]:
+        """The digest of each component of the base."""
+        return {name: digest() for name, digest in self._digests.items()}
+
+    @cached_property
+    def parts(self) -> ModelParts:
+        adapters = sorted({each.digest for each in self.adapters})
+        return ModelParts(digest_of(self.components), tuple(adapters))
+
+    def share_digests(self, twins: Mapping[str, Any]) -> None:
+        """Spares hashing components that were just built around this base's tensors."""
+        for name, network in _networks(twins).items():
+            network.share_digest(self._digests[name])
+
+
+def model_parts(pipe: Any) -> ModelParts:
+    """The pipeline's base and active adapters. Its scheduler belongs to the profile."""
+    return Snapshot(pipe.components).parts
 
 
 def model_digest(pipe: Any) -> str:
-    """The scheduler belongs to the profile, not to the model."""
-    return components_digest(pipe.components)
+    return model_parts(pipe).digest
 
 
 def model_digest_later(pipe: Any) -> Later:
-    """The digest as of now, leaving any hashing to whoever calls the result.
-
-    That call fails if weights that it has to hash have changed again in between.
-    """
-    parts = _digests_later(pipe.components)
-    return lambda: digest_of(_resolved(parts))
+    """The digest as of now, leaving any hashing of the base to whoever calls the result."""
+    snapshot = Snapshot(pipe.components)
+    return lambda: snapshot.parts.digest
 
 
 def components_digest(components: Mapping[str, Any]) -> str:
-    return digest_of(component_digests(components))
+    return Snapshot(components).parts.digest
 
 
-def component_digests(components: Mapping[str, Any]) -> dict[str, str]:
-    return _resolved(_digests_later(components))
-
-
-def adapter_states(layers: Iterable[torch.nn.Module]) -> list[Any]:
-    """Which adapters are on, and how strongly, is in no tensor."""
-    names = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
-    return [
-        [plain(getattr(layer, name, None)) for name in names]
-        for layer in layers
-        if _is_adapter(type(layer))
-    ]
-
-
-def _is_adapter(kind: type) -> bool:
-    return hasattr(kind, "adapter_layer_names")
-
-
-def _resolved(parts: Mapping[str, Later]) -> dict[str, str]:
-    return {name: digest() for name, digest in parts.items()}
-
-
-def _digests_later(components: Mapping[str, Any]) -> dict[str, Later]:
-    parts: dict[str, Later] = {}
-    for name, component in components.items():
-        if isinstance(component, torch.nn.Module):
-            layers = _layers(component)
-            adapted = any(map(_is_adapter, set(map(type, layers))))
-            adapters = adapter_states(component.modules()) if adapted else []
-            weights = _weight_state(layers)
-            compute = partial(_hash_module, component, weights, adapters)
-            parts[name] = partial(_remembered, component, (weights, adapters), compute)
-        elif hasattr(component, "get_vocab"):
-            settings = [getattr(component, each, None) for each in TOKENIZER_SETTINGS]
-            compute = partial(_hash_tokenizer, component)
-            parts[name] = partial(_remembered, component, (len(component), settings), compute)
-    return parts
-
-
-def _remembered(component: Any, state: object, compute: Later) -> str:
-    with _hashing:
-        states = _known.setdefault(component, deque(maxlen=_STATES_KEPT))
-        for known, digest in states:
-            if known == state:
-                return digest
-        states.appendleft((state, compute()))
-        return states[0][1]
-
-
-def _layers(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """Several times as fast as `modules`, which works out every layer's name."""
-    layers, seen = [module], {module}
-    for layer in layers:
-        for child in layer._modules.values():
-            if child is not None and child not in seen:
-                seen.add(child)
-                layers.append(child)
-    return layers
-
-
-@torch.inference_mode()
-def _weight_state(layers: Sequence[torch.nn.Module]) -> object:
-    """Is taken before every captured call, so it must be cheap."""
-    weights = [each for layer in layers for each in layer._parameters.values() if each is not None]
-    buffers = [each for layer in layers for each in layer._buffers.values() if each is not None]
-    versions = [0 if each.is_inference() else each._version for each in weights + buffers]
-    # Fusing a LoRA writes through `.data`, which the version counters do not see.
-    probes: defaultdict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = defaultdict(list)
-    for weight in weights:
-        probes[weight.device, weight.dtype].append(weight.as_strided(*_probe(weight.numel())))
-    if any(device.type == "meta" for device, _ in probes):
-        raise InputError(
-            "the weights are not in memory, so they cannot be hashed; "
-            "use enable_model_cpu_offload in place of sequential offload"
-        )
-    return versions, [bytes(raw_bytes(torch.cat(group))) for group in probes.values()]
-
-
-@cache
-def _probe(values: int) -> tuple[tuple[int], tuple[int]]:
-    """The size and stride of a few values that are spread over a tensor."""
-    return (min(values, _PROBES_PER_TENSOR),), (values // _PROBES_PER_TENSOR or 1,)
-
-
-def _hash_module(module: torch.nn.Module, weights: object, adapters: Sequence[Any]) -> str:
-    def require_unchanged() -> None:
-        if _weight_state(_layers(module)) != weights:
-            raise InputError("the weights changed again before they could be hashed")
-
-    tensors = tensors_of(module)
-    # SDXL casts its VAE up and back in each request, which one check at the end could miss.
-    require_unchanged()
-    digest = network_digest(config_of(module), adapters, tensors)
-    require_unchanged()
-    return digest
-
-
-def _hash_tokenizer(tokenizer: Any) -> str:
-    return digest_of(tokenizer_description(tokenizer))
+def _networks(components: Mapping[str, Any]) -> dict[str, BaseNetwork]:
+    networks = {}
+    for name, module in components.items():
+        if name not in _OUTSIDE and isinstance(module, torch.nn.Module):
+            layers = layers_of(module)
+            vocabulary = vocabulary_of(name, components, layers) if "text_encoder" in name else None
+            networks[name] = BaseNetwork(module, layers, vocabulary)
+    # SDXL decodes in float32, and casts its VAE up for that, in each call or for good.
+    halves = {networks[name].dtype for name in DENOISERS if name in networks} & _HALF_PRECISIONS
+    if halves and "vae" in networks:
+        networks["vae"] = replace(networks["vae"], narrow=halves.pop())
+    return networks

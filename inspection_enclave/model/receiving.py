@@ -1,5 +1,7 @@
 """Reads a model from the stream into memory. Nothing is built before its digest has matched."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +12,16 @@ from safetensors import SafetensorError
 from inspection_enclave.model.building import build_network, build_tokenizer
 from inspection_enclave.model.shipment import Network, Shipment, Tokenizer, read_blob
 from sentinel_core.crypto.cipher import Reader
+from sentinel_core.documents.model import ModelParts
 from sentinel_core.encoding import decode
 from sentinel_core.errors import InputError, VerificationError
 from sentinel_core.limits import LIMITS, MIB
 from sentinel_diffusion.contents import digest_of, network_digest
+from sentinel_diffusion.identity.adapter import EMBEDDING, Adapter
+from sentinel_diffusion.identity.embeddings import attach_embeddings
 
 _HEADER_BYTES = 4 * MIB
+_EMBEDDINGS_BYTES = 32 * MIB
 _MAX_TENSORS = 50_000
 
 
@@ -40,21 +46,44 @@ def receive_model(reader: Reader, digest: str, room: int) -> ReceivedModel:
             digests[name] = digest_of(part.description)
         else:
             digests[name] = part.digest
-    if digest_of(digests) != digest:
+    embeddings = _read_embeddings(reader, shipment.embeddings)
+    adapters = tuple(sorted({each.digest for each in embeddings}))
+    if ModelParts(digest_of(digests), adapters).digest != digest:
         raise VerificationError(f"the weights that came are not those of model {digest[:16]}")
 
     components = {}
     for name, part in shipment.components.items():
-        try:
+        with _building(name):
             if isinstance(part, Network):
                 components[name] = build_network(part, tensors[name])
             elif isinstance(part, Tokenizer):
                 components[name] = build_tokenizer(part)
-        except BaseException as error:
-            # A panic in tokenizers is no Exception. Any message would show the host the model.
-            cause = error if isinstance(error, InputError) else type(error).__name__
-            raise InputError(f"the model's {name} cannot be built: {cause}") from None
+    with _building("embeddings"):
+        attach_embeddings(components, embeddings)
     return ReceivedModel(shipment, components)
+
+
+@contextmanager
+def _building(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        # A panic in tokenizers is no Exception. Any message would show the host the model.
+        cause = error if isinstance(error, InputError) else type(error).__name__
+        raise InputError(f"the model's {name} cannot be built: {cause}") from None
+
+
+def _read_embeddings(reader: Reader, count: int) -> list[Adapter]:
+    embeddings, left = [], _EMBEDDINGS_BYTES
+    for _ in range(count):
+        data = read_blob(reader, left, "the sum of the model's embeddings")
+        left -= len(data)
+        embeddings.append(embedding := Adapter.from_bytes(data))
+        # Anything else would count towards the digest, and not be inspected.
+        described = embedding.description
+        if described.kind != EMBEDDING or described.tokens.keys() != embedding.tensors.keys():
+            raise InputError("of a model's adapters, only embeddings can be inspected")
+    return embeddings
 
 
 def _read_tensors(reader: Reader, name: str, network: Network) -> dict[str, torch.Tensor]:

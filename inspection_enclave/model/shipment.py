@@ -27,15 +27,18 @@ class Tokenizer(Record, frozen=True, kw_only=True, tag="tokenizer"):
 
 
 class Withheld(Record, frozen=True, kw_only=True, tag="withheld"):
+    """A component that only a digest of version 1 covers."""
+
     digest: Hex256
 
 
 class Shipment(Record, frozen=True, kw_only=True):
-    """The shards follow in the order of their networks' names."""
+    """The shards follow in the order of their networks' names, and then the embeddings."""
 
     components: Annotated[
         dict[ComponentName, Network | Tokenizer | Withheld], msgspec.Meta(max_length=16)
     ]
+    embeddings: Annotated[int, msgspec.Meta(ge=0, le=LIMITS.adapters)] = 0
     # The one setting of a pipeline itself that moves its predictions. Only SDXL has it.
     force_zeros_for_empty_prompt: bool = True
 

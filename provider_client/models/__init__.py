@@ -1,0 +1,7 @@
+"""Which models the provider serves, where they are, and how to load them. See docs/models.md."""
+
+from provider_client.models.catalogue import Catalogue
+from provider_client.models.options import LoadOptions
+from provider_client.models.store import ModelStore
+
+__all__ = ["Catalogue", "LoadOptions", "ModelStore"]
