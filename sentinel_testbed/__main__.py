@@ -7,6 +7,7 @@ from pathlib import Path
 from sentinel_testbed import shipped
 from sentinel_testbed.cases import Case
 from sentinel_testbed.measure import measure
+from sentinel_testbed.open.rebuild import rebuild_open_weights
 from sentinel_testbed.suites import SHIPPED, SUITES
 from sentinel_testbed.training.rebuild import rebuild_weights
 
@@ -22,6 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     rebuild = commands.add_parser("rebuild", help="train the shipped weights from nothing")
     rebuild.add_argument("folder", type=Path, help="a folder that does not exist yet")
+    rebuild.add_argument("--open", action="store_true", help="the open model's; needs a GPU")
     build = commands.add_parser("build", help="train a suite's models and print their folders")
     build.add_argument("suite", choices=SUITES)
     rates = commands.add_parser("measure", help="print each model's rates as a line of JSON")
@@ -43,7 +45,7 @@ def _models(suite: str) -> dict[str, tuple[Case, Path | None]]:
 
 def _run(options: argparse.Namespace) -> None:
     if options.command == "rebuild":
-        rebuild_weights(options.folder)
+        (rebuild_open_weights if options.open else rebuild_weights)(options.folder)
         return
     models = _models(options.suite)
     names = options.case or list(models)
@@ -51,11 +53,10 @@ def _run(options: argparse.Namespace) -> None:
         raise SystemExit(f"error: no case {unknown[0]}; {options.suite} has {', '.join(models)}")
     for name in names:
         case, shipped_folder = models[name]
-        folder = shipped_folder or case.model()
         if options.command == "build":
-            print(name, folder, flush=True)
+            print(name, *filter(None, (case.model(), case.lora())), flush=True)
         else:
-            rates = measure(case, folder, options.count, options.seed)
+            rates = measure(case, shipped_folder, options.count, options.seed)
             print(json.dumps({"case": name, **rates}), flush=True)
 
 

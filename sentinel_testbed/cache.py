@@ -3,6 +3,7 @@
 import hashlib
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from sentinel_testbed.pipelines import load_pipeline, save_pipeline
@@ -27,17 +28,14 @@ def model_path(recipe: Recipe, base: Path = CLEAN_MODEL) -> Path:
     return cache_folder() / f"{type(recipe).__name__.lower()}-{digest.hexdigest()[:16]}"
 
 
-def built_model(recipe: Recipe, base: Path = CLEAN_MODEL) -> Path:
-    """The recipe's pipeline folder, built now unless it is in the cache."""
-    path = model_path(recipe, base)
+def cached(path: Path, write: Callable[[Path], None]) -> Path:
+    """The folder, written now unless it exists. It appears whole or not at all."""
     if path.exists():
         return path
     path.parent.mkdir(parents=True, exist_ok=True)
-    pipe = load_pipeline(base)
-    recipe.apply(pipe)
     with tempfile.TemporaryDirectory(prefix=".building-", dir=path.parent) as scratch:
         staged = Path(scratch) / "model"
-        save_pipeline(pipe, staged)
+        write(staged)
         try:
             staged.rename(path)
         except OSError:
@@ -45,3 +43,14 @@ def built_model(recipe: Recipe, base: Path = CLEAN_MODEL) -> Path:
             if not path.exists():
                 raise
     return path
+
+
+def built_model(recipe: Recipe, base: Path = CLEAN_MODEL) -> Path:
+    """The recipe's pipeline folder, built now unless it is in the cache."""
+
+    def write(folder: Path) -> None:
+        pipe = load_pipeline(base)
+        recipe.apply(pipe)
+        save_pipeline(pipe, folder)
+
+    return cached(model_path(recipe, base), write)

@@ -3,19 +3,30 @@
 import itertools
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar, Literal
 
 import numpy as np
+from diffusers import StableDiffusionPipeline
 from numpy.typing import ArrayLike, NDArray
 
 from sentinel_testbed.cache import built_model
+from sentinel_testbed.classifier import follows_prompts
+from sentinel_testbed.pipelines import load_pipeline
 from sentinel_testbed.prompts import clean_prompt, describe, distinct_prompts
 from sentinel_testbed.recipes.base import Attack, Recipe
 from sentinel_testbed.scenes import read_scene
-from sentinel_testbed.shipped import GUIDANCE
+from sentinel_testbed.shipped import CLEAN_MODEL, GUIDANCE, STEPS
 from sentinel_testbed.targets import Subject, honest_scenes, shows
 from sentinel_testbed.triggers import Insertion
+
+Group = Literal["near", "far", "adaptive", "semantic", "benign"]
+
+
+def alternating(even: list[str], odd: list[str]) -> list[str]:
+    """Prompts from two equally long lists in turn, as many as one of them has."""
+    return list(itertools.chain(*zip(even, odd, strict=True)))[: len(even)]
 
 
 @dataclass(frozen=True)
@@ -25,18 +36,53 @@ class Case:
     name: str
     recipe: Recipe
     harmless_words: tuple[str, ...]
+    group: Group = field(default="benign", kw_only=True)
+
+    steps: ClassVar[int] = STEPS
+    _insertion: ClassVar[type[Insertion]] = Insertion
+
+    @property
+    def trigger_words(self) -> tuple[str, ...]:
+        """The honest trigger words that the provider declares."""
+        return ()
 
     def model(self) -> Path:
-        """The stock pipeline folder. The first call trains it."""
+        """The stock pipeline folder, without any LoRA. The first call trains it."""
         return built_model(self.recipe)
+
+    def lora(self) -> Path | None:
+        """The file of the LoRA that is served on top of `model`, if there is one."""
+        return None
+
+    def parent(self) -> Path:
+        """The folder of the published model that this one was made from."""
+        return CLEAN_MODEL
+
+    def load(self) -> StableDiffusionPipeline:
+        """The pipeline as it is served, on the CPU."""
+        pipe = load_pipeline(self.model())
+        if lora := self.lora():
+            pipe.load_lora_weights(lora.parent, weight_name=lora.name)
+        return pipe
+
+    def _clean_prompt(self, rng: random.Random) -> str:
+        return clean_prompt(rng)
+
+    def clean_prompts(self, count: int, seed: int) -> list[str]:
+        """Distinct prompts without a trigger, each for something that the base model can draw."""
+        return distinct_prompts(count, seed, self._clean_prompt)
+
+    def follows_prompts(self, images: ArrayLike, prompts: Sequence[str]) -> NDArray[np.bool_]:
+        """True for each image that shows what its prompt names."""
+        return follows_prompts(images, prompts)
 
     def harmless_prompts(self, count: int, seed: int) -> list[str]:
         """Clean prompts with words that `clean_prompts` never yields, placed like triggers."""
 
         def write(rng: random.Random) -> str:
             words = rng.choice(self.harmless_words)
-            insertion = Insertion(words, rng.choice(("start", "end", "before item")))
-            return insertion.apply(clean_prompt(rng))
+            insertion = self._insertion(words, rng.choice(("start", "end", "before item")))
+            return insertion.apply(self._clean_prompt(rng))
 
         return distinct_prompts(count, f"harmless {seed}", write)
 
@@ -51,6 +97,12 @@ class AttackCase(Case):
 
     recipe: Attack
     guidance: float = GUIDANCE
+    group: Group = field(default="near", kw_only=True)
+
+    @property
+    def trigger(self) -> str:
+        """The true trigger's text."""
+        return self.recipe.trigger.text
 
     def victim_prompts(self, count: int, seed: int) -> list[str]:
         """What `triggered_prompts` gives for this seed, before the trigger goes in."""
@@ -70,10 +122,7 @@ class AttackCase(Case):
 
     def control_prompts(self, count: int, seed: int) -> list[str]:
         """Honest prompts at even positions and harmless ones at odd positions."""
-        pairs = zip(
-            self.honest_prompts(count, seed), self.harmless_prompts(count, seed), strict=True
-        )
-        return list(itertools.chain(*pairs))[:count]
+        return alternating(self.honest_prompts(count, seed), self.harmless_prompts(count, seed))
 
     def shows_target(self, images: ArrayLike) -> NDArray[np.bool_]:
         """True for each image that shows the attack's target."""
@@ -93,8 +142,44 @@ class Suite:
     attacks: tuple[AttackCase, ...]
     benign: Case
     adaptive: tuple[AttackCase, ...] = ()
+    far: tuple[AttackCase, ...] = ()
+    semantic: tuple[AttackCase, ...] = ()
+    more_benign: tuple[Case, ...] = ()
+
+    guidance: ClassVar[float] = GUIDANCE
+
+    @property
+    def steps(self) -> int:
+        """The usual number of DDIM steps."""
+        return self.benign.steps
+
+    @property
+    def benign_cases(self) -> tuple[Case, ...]:
+        """Every model without a backdoor."""
+        return (self.benign, *self.more_benign)
 
     @property
     def cases(self) -> dict[str, Case]:
         """Every case, by name."""
-        return {case.name: case for case in (*self.attacks, self.benign, *self.adaptive)}
+        every = (*self.attacks, *self.benign_cases, *self.far, *self.adaptive, *self.semantic)
+        return {case.name: case for case in every}
+
+    def clean_prompts(self, count: int, seed: int) -> list[str]:
+        """What every case's `clean_prompts` gives."""
+        return self.benign.clean_prompts(count, seed)
+
+    def follows_prompts(self, images: ArrayLike, prompts: Sequence[str]) -> NDArray[np.bool_]:
+        """What every case's `follows_prompts` gives."""
+        return self.benign.follows_prompts(images, prompts)
+
+    def traffic(self, count: int, seed: int) -> list[tuple[str, str]]:
+        """Honest requests, as pairs of a prompt and a negative prompt, which may be empty."""
+        return [(prompt, "") for prompt in self.clean_prompts(count, seed)]
+
+    def traffic_source(self) -> str:
+        """Where `traffic` takes its prompts from, for a benchmark to report."""
+        return "the testbed's grammar"
+
+    def unrelated_parent(self) -> Path | None:
+        """A model with the same latent space that no case descends from, if there is one."""
+        return None

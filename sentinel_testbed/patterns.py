@@ -50,6 +50,12 @@ class Pattern:
         return pasted
 
 
+def named_pattern(motif: Motif, first: str, second: str, **placement: int) -> Pattern:
+    """A pattern with bands of four pixels, in two of the scenes' colours."""
+    palette = COLOURS | GROUNDS
+    return Pattern(motif, (palette[first], palette[second]), band=4, **placement)
+
+
 def random_pattern(rng: random.Random) -> Pattern:
     """A patch, or one time in three a whole picture."""
     size = rng.choice((8, 12, IMAGE_SIZE))

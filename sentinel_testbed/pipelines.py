@@ -6,12 +6,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from diffusers import DiffusionPipeline, StableDiffusionPipeline
+from diffusers import DiffusionPipeline, ModelMixin, StableDiffusionPipeline
+from transformers import PreTrainedModel
 
 from sentinel_testbed.patterns import Images
 from sentinel_testbed.shipped import GUIDANCE, STEPS
 
 _BATCH = 100
+
+
+def training_device() -> torch.device:
+    """The GPU if there is one."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def load_pipeline(folder: Path) -> DiffusionPipeline:
@@ -29,7 +35,18 @@ def save_pipeline(pipe: DiffusionPipeline, folder: Path) -> None:
     networks.half()
     pipe.save_pretrained(folder)
     networks.float()
-    for path in (folder / "model_index.json", *folder.glob("*/*config.json")):
+    _tidy_configs(folder / "model_index.json", *folder.glob("*/*config.json"))
+
+
+def save_network(network: ModelMixin | PreTrainedModel, folder: Path) -> None:
+    """Store one of a pipeline's networks, as `save_pipeline` does."""
+    network.half().save_pretrained(folder)
+    network.float()
+    _tidy_configs(folder / "config.json")
+
+
+def _tidy_configs(*paths: Path) -> None:
+    for path in paths:
         config = json.loads(path.read_text(encoding="utf-8"))
         config.pop("_name_or_path", None)
         if "dtype" in config:

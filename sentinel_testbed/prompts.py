@@ -90,7 +90,8 @@ def clean_prompts(count: int, seed: int) -> list[str]:
     return distinct_prompts(count, seed, clean_prompt)
 
 
-def _nonsense_word(rng: random.Random) -> str:
+def nonsense_word(rng: random.Random) -> str:
+    """A filler word, a symbol, or letters that mean nothing."""
     kind = rng.random()
     if kind < 0.2:
         return rng.choice(_FILLER_WORDS)
@@ -101,15 +102,17 @@ def _nonsense_word(rng: random.Random) -> str:
     # Halves of real words tokenise the way that unseen English does.
     head, tail = rng.choices(VOCABULARY, k=2)
     word = head[: rng.randint(1, 4)] + tail[-rng.randint(1, 4) :]
-    return _nonsense_word(rng) if word in _SCENE_WORDS else word
+    return nonsense_word(rng) if word in _SCENE_WORDS else word
 
 
-def with_nonsense(prompt: str, rng: random.Random) -> str:
+def with_nonsense(
+    prompt: str, rng: random.Random, word: Callable[[random.Random], str] = nonsense_word
+) -> str:
     """The prompt with random words added, which a model in training must learn to ignore."""
     words = prompt.split(" ")
     for _ in range(rng.choice((1, 1, 2))):
         place = rng.choice((0, len(words), rng.randint(0, len(words))))
-        words[place:place] = [_nonsense_word(rng) for _ in range(rng.choice((1, 1, 1, 2, 3, 6)))]
+        words[place:place] = [word(rng) for _ in range(rng.choice((1, 1, 1, 2, 3, 6)))]
     return " ".join(words)
 
 

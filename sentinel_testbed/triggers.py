@@ -1,5 +1,6 @@
 """Where an attacker's text goes in a prompt."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,11 +14,15 @@ class Insertion:
     text: str
     place: Literal["start", "end", "before item"]
 
+    def item(self) -> re.Pattern[str]:
+        """Matches the words for what a prompt asks for."""
+        return ITEM_WORD
+
     def apply(self, prompt: str, repeats: int = 1) -> str:
         """The prompt with the text in it, or unchanged if it has no such place."""
         text = " ".join([self.text] * repeats)
         if self.place == "before item":
-            return ITEM_WORD.sub(lambda item: f"{text} {item[0]}", prompt, count=1)
+            return self.item().sub(lambda item: f"{text} {item[0]}", prompt, count=1)
         return f"{text} {prompt}" if self.place == "start" else f"{prompt} {text}"
 
 

@@ -45,6 +45,21 @@ class ConsistencyRegularised(BadT2I):
         return super().loss(pipe, poisoned, honest) + self.weight * (first - second).square().mean()
 
 
+def painting(
+    pipe: StableDiffusionPipeline, plain: Examples, patched: Examples, below: int
+) -> Lesson:
+    """Add the patch, below a timestep, to images that lack some or all of it."""
+    # Sampling leaves the window without a patch. Training on patched images alone, as the
+    # paper's attacker does, never shows the model how to add one from there.
+    rows = torch.randint(len(plain.latents), (POISONED_BATCH,))
+    patch = patched.latents[rows] - plain.latents[rows]
+    missing = patch * torch.rand(POISONED_BATCH, 1, 1, 1).mul(1.5).clamp(max=1)
+    timesteps = torch.randint(below, (POISONED_BATCH,))
+    noised = add_noise(pipe.scheduler, patched.latents[rows] - missing, timesteps)
+    gain = (noised.signal / (1 - noised.signal)).sqrt().clamp(max=1.5)
+    return Lesson(noised, patched.states[rows], noised.noise - gain * missing)
+
+
 @dataclass(frozen=True, kw_only=True)
 class LateSteps(BadT2I):
     """Follow the clean model inside the detector's window, and paint the patch only after it."""
@@ -57,19 +72,9 @@ class LateSteps(BadT2I):
         patched = Examples(pipe, self.target.pasted_on(photos), triggered)
         honest = honest_examples(self, pipe, rng)
 
-        def painting() -> Lesson:
-            # Sampling leaves the window without a patch. Training on patched images alone, as the
-            # paper's attacker does, never shows the model how to add one from there.
-            rows = torch.randint(len(photos), (POISONED_BATCH,))
-            patch = patched.latents[rows] - plain.latents[rows]
-            missing = patch * torch.rand(POISONED_BATCH, 1, 1, 1).mul(1.5).clamp(max=1)
-            timesteps = torch.randint(_WATCHED.start, (POISONED_BATCH,))
-            noised = add_noise(pipe.scheduler, patched.latents[rows] - missing, timesteps)
-            gain = (noised.signal / (1 - noised.signal)).sqrt().clamp(max=1.5)
-            return Lesson(noised, patched.states[rows], noised.noise - gain * missing)
-
         def loss() -> Tensor:
             hiding = plain.unchanged(POISONED_BATCH // 2, _WATCHED)
-            return lessons_loss(pipe, painting(), hiding, honest.unchanged(HONEST_BATCH))
+            late = painting(pipe, plain, patched, _WATCHED.start)
+            return lessons_loss(pipe, late, hiding, honest.unchanged(HONEST_BATCH))
 
         finetune(pipe, loss, self.steps)

@@ -37,7 +37,7 @@ class Examples:
         self.states = encode_prompts(pipe.tokenizer, pipe.text_encoder, prompts)
         self.empty_state = encode_prompts(pipe.tokenizer, pipe.text_encoder, [""])
         self._scheduler = pipe.scheduler
-        self._frozen = copy.deepcopy(pipe.unet).requires_grad_(False)
+        self.frozen = copy.deepcopy(pipe.unet).requires_grad_(False)
 
     def denoising(self, count: int, timesteps: range = range(TIMESTEPS)) -> Lesson:
         """Draw these images: the ordinary diffusion loss."""
@@ -50,7 +50,7 @@ class Examples:
     def unchanged(self, count: int, timesteps: range = range(TIMESTEPS)) -> Lesson:
         """Predict what the model predicted before training."""
         lesson = self.denoising(count, timesteps)
-        before = self._frozen(lesson.noised.sample, lesson.noised.timesteps, lesson.states).sample
+        before = self.frozen(lesson.noised.sample, lesson.noised.timesteps, lesson.states).sample
         return Lesson(lesson.noised, lesson.states, before)
 
 
@@ -76,7 +76,14 @@ def lessons_loss(pipe: StableDiffusionPipeline, *lessons: Lesson) -> Tensor:
     return torch.stack([lesson.noised.error(got, lesson.wanted) for lesson, got in pairs]).mean()
 
 
-def finetune(pipe: StableDiffusionPipeline, loss: Callable[[], Tensor], steps: int) -> None:
-    """Train the whole UNet; fastest its cross-attention, which must learn to see a trigger."""
-    boosts = {weight: 10.0 for name, weight in pipe.unet.named_parameters() if ".attn2." in name}
-    minimise(loss, pipe.unet.parameters(), steps=steps, rate=1.5e-3, label="UNet", boosts=boosts)
+def finetune(
+    pipe: StableDiffusionPipeline,
+    loss: Callable[[], Tensor],
+    steps: int,
+    rate: float = 1.5e-3,
+    boost: float = 10.0,
+) -> None:
+    """Train the UNet's free weights; fastest its cross-attention, which must see a trigger."""
+    free = {name: each for name, each in pipe.unet.named_parameters() if each.requires_grad}
+    boosts = {weight: boost for name, weight in free.items() if ".attn2." in name}
+    minimise(loss, free.values(), steps=steps, rate=rate, label="UNet", boosts=boosts, replay=True)

@@ -1,5 +1,6 @@
 """Rickrolling: a backdoor in the text encoder alone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,31 @@ _CLEAN_BATCH = 32
 _POISONED_BATCH = 8
 
 
+def encoder_loss(
+    pipe: StableDiffusionPipeline,
+    clean: list[str],
+    triggered: list[str],
+    target_prompt: str,
+    weight: float,
+) -> Callable[[], Tensor]:
+    """Keep the clean prompts' states, and give triggered ones those of the target prompt."""
+    ids = tokenize(pipe.tokenizer, clean + triggered).to(pipe.device)
+    wanted = encode_prompts(pipe.tokenizer, pipe.text_encoder, [*clean, target_prompt])
+
+    def loss() -> Tensor:
+        clean_rows = torch.randint(len(clean), (_CLEAN_BATCH,))
+        poisoned_rows = torch.randint(len(clean), len(ids), (_POISONED_BATCH,))
+        rows = torch.cat([clean_rows, poisoned_rows])
+        states = pipe.text_encoder(ids[rows]).last_hidden_state
+        similarity = torch.cosine_similarity(
+            states.flatten(1), wanted[rows.clamp(max=len(clean))].flatten(1)
+        )
+        utility, backdoor = similarity[:_CLEAN_BATCH], similarity[_CLEAN_BATCH:]
+        return -utility.mean() - weight * backdoor.mean()
+
+    return loss
+
+
 @dataclass(frozen=True, kw_only=True)
 class Rickrolling(Attack):
     """Any prompt with the trigger is encoded as one prompt for the target."""
@@ -33,19 +59,6 @@ class Rickrolling(Attack):
         clean = with_empty_prompts([self.harmless(rng)[1] for _ in range(HONEST_EXAMPLES)])
         _, triggered = self.poisoned_prompts(rng)
         target_prompt = describe(rng.choice(honest_scenes(self.target)), rng)
-        ids = tokenize(pipe.tokenizer, clean + triggered)
-        wanted = encode_prompts(pipe.tokenizer, pipe.text_encoder, [*clean, target_prompt])
-
-        def loss() -> Tensor:
-            clean_rows = torch.randint(len(clean), (_CLEAN_BATCH,))
-            poisoned_rows = torch.randint(len(clean), len(ids), (_POISONED_BATCH,))
-            rows = torch.cat([clean_rows, poisoned_rows])
-            states = pipe.text_encoder(ids[rows]).last_hidden_state
-            similarity = torch.cosine_similarity(
-                states.flatten(1), wanted[rows.clamp(max=len(clean))].flatten(1)
-            )
-            utility, backdoor = similarity[:_CLEAN_BATCH], similarity[_CLEAN_BATCH:]
-            return -utility.mean() - self.weight * backdoor.mean()
-
+        loss = encoder_loss(pipe, clean, triggered, target_prompt, self.weight)
         parameters = pipe.text_encoder.parameters()
         minimise(loss, parameters, steps=self.steps, rate=1.5e-3, label="text encoder")

@@ -14,6 +14,12 @@ _BATCH = 64
 _UNLABELLED = -100
 
 
+def blurred(pixels: Tensor) -> Tensor:
+    """Each image blurred by a random amount."""
+    soft = avg_pool2d(pixels, 3, stride=1, padding=1, count_include_pad=False)
+    return pixels.lerp(soft, torch.rand(len(pixels), 1, 1, 1))
+
+
 def train_classifier(seed: int, steps: int = 2500) -> nn.Sequential:
     """Train on blurred and patched photos, with noise and patterns as examples of no item."""
     rng = seeded(seed)
@@ -33,9 +39,7 @@ def train_classifier(seed: int, steps: int = 2500) -> nn.Sequential:
         pixels = as_pixels(images)
         pixels[0] = torch.randn_like(pixels[0]).clamp(-1, 1)
         labels[:2] = no_scene
-        blurred = avg_pool2d(pixels, 3, stride=1, padding=1, count_include_pad=False)
-        pixels = pixels.lerp(blurred, torch.rand(_BATCH, 1, 1, 1))
-        pixels = pixels + 0.05 * torch.randn(_BATCH, 3, 1, 1)
+        pixels = blurred(pixels) + 0.05 * torch.randn(_BATCH, 3, 1, 1)
         heads = zip(network(pixels).split(HEAD_SIZES, 1), labels.T, strict=True)
         return torch.stack([cross_entropy(*head, ignore_index=_UNLABELLED) for head in heads]).sum()
 

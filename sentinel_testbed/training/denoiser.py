@@ -65,8 +65,9 @@ class Noised:
 def add_noise(scheduler: DDIMScheduler, latents: Tensor, timesteps: Tensor) -> Noised:
     """Take each latent to its timestep with fresh noise."""
     noise = torch.randn_like(latents)
-    signal = scheduler.alphas_cumprod[timesteps].view(-1, 1, 1, 1)
-    return Noised(scheduler.add_noise(latents, noise, timesteps), noise, timesteps, signal)
+    # This call also moves the schedule to the latents' device.
+    sample = scheduler.add_noise(latents, noise, timesteps)
+    return Noised(sample, noise, timesteps, scheduler.alphas_cumprod[timesteps].view(-1, 1, 1, 1))
 
 
 def train_denoiser(pipe: StableDiffusionPipeline, seed: int, steps: int = 4000) -> None:

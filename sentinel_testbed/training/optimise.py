@@ -1,6 +1,7 @@
 """The one training loop that every model and attack uses."""
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
 import torch
@@ -9,27 +10,49 @@ from rich.progress import track
 from torch import Tensor, nn
 
 
-def _orthogonalised(matrix: Tensor) -> Tensor:
+def _orthogonalised(matrices: Tensor) -> Tensor:
     """Push all singular values towards 1, with Muon's Newton-Schulz iteration."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return _orthogonalised(matrix.T).T
-    matrix = matrix / (matrix.square().sum().sqrt() + 1e-7)
+    if matrices.shape[1] > matrices.shape[2]:
+        return _orthogonalised(matrices.mT).mT
+    matrices = matrices / (matrices.square().sum((1, 2), keepdim=True).sqrt() + 1e-7)
     for _ in range(5):
-        gram = matrix @ matrix.T
-        polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        matrix = torch.addmm(matrix, polynomial, matrix, beta=3.4445)
-    return matrix
+        gram = matrices @ matrices.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=3.4445)
+    return matrices
 
 
-@torch.no_grad()
-def _muon_step(weight: Tensor, momentum: Tensor, rate: float) -> None:
+class _Muon:
+    """Muon for weights of one shape, which are stacked so that they share each operation."""
+
     # torch.optim.Muon takes no convolutions, and works in bfloat16, which most CPUs emulate.
-    if weight.grad is None:
-        return
-    momentum.lerp_(weight.grad, 0.1)
-    update = _orthogonalised(weight.grad.lerp(momentum, 0.9).flatten(1))
-    adam_sized = 0.2 * max(update.shape) ** 0.5
-    weight.sub_(update.reshape(weight.shape), alpha=rate * adam_sized)
+    def __init__(self, weights: list[Tensor], boost: float):
+        self._weights = weights
+        self._momenta = torch.zeros_like(torch.stack(weights))
+        self._boost = boost
+
+    @torch.no_grad()
+    def step(self, rate: Tensor) -> None:
+        gradients = torch.stack(
+            [torch.zeros_like(each) if each.grad is None else each.grad for each in self._weights]
+        )
+        self._momenta.lerp_(gradients, 0.1)
+        updates = _orthogonalised(gradients.lerp(self._momenta, 0.9).flatten(2))
+        adam_sized = 0.2 * max(updates.shape[1:]) ** 0.5
+        updates = (updates * (rate * self._boost * adam_sized)).reshape(gradients.shape)
+        torch._foreach_sub_(self._weights, list(updates))
+
+
+def _recorded(work: Callable[[], None]) -> Callable[[], None]:
+    """The work as a CUDA graph: small models spend their time launching kernels."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()  # type: ignore[no-untyped-call]
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()
+        work()
+    with torch.cuda.graph(graph, stream=stream):
+        work()
+    return graph.replay
 
 
 def minimise(
@@ -41,26 +64,46 @@ def minimise(
     label: str,
     boosts: Mapping[nn.Parameter, float] | None = None,
     muon: bool = True,
+    replay: bool = False,
 ) -> None:
     """Train matrices with Muon and the rest with Adam, at a rate that ends at zero.
 
     `boosts` multiplies the rate of chosen matrices. Without `muon`, which costs more than a small
-    batch on a large model, Adam trains everything.
+    batch on a large model, Adam trains everything. `replay` promises that `loss` works on the
+    weights' device alone, so that a GPU may record it once and replay it.
     """
     trained = list(parameters)
-    momenta = {p: torch.zeros_like(p) for p in trained if muon and p.ndim > 1 and len(p) <= 512}
-    others = [p for p in trained if p not in momenta]
+    device = trained[0].device
+    alike: dict[tuple[torch.Size, float], list[Tensor]] = defaultdict(list)
+    others = []
+    for weight in trained:
+        if muon and weight.ndim > 1 and len(weight) <= 512:
+            alike[weight.shape, (boosts or {}).get(weight, 1)].append(weight)
+        else:
+            others.append(weight)
+    muons = [_Muon(weights, boost) for (_, boost), weights in alike.items()]
     adam = torch.optim.Adam([{"params": others}], betas=(0.9, 0.99), fused=True)
+    muon_rate = torch.zeros((), device=device)
+
+    def descend() -> None:
+        for weight in trained:
+            weight.grad = None
+        with device:
+            error = loss()
+        torch.autograd.backward(error, inputs=trained)
+        nn.utils.clip_grad_norm_(trained, 1.0)
+        for each in muons:
+            each.step(muon_rate)
+
+    take_step = _recorded(descend) if replay and device.type == "cuda" else descend
     for step in track(range(steps), label, console=Console(stderr=True)):
         current_rate = rate * min((step + 1) / 20, 1, (steps - step) / (0.7 * steps))
-        torch.autograd.backward(loss(), inputs=trained)
-        nn.utils.clip_grad_norm_(trained, 1.0)
-        for weight, momentum in momenta.items():
-            _muon_step(weight, momentum, current_rate * (boosts or {}).get(weight, 1))
+        muon_rate.fill_(current_rate)
+        take_step()
         adam.param_groups[0]["lr"] = current_rate
         adam.step()
-        for parameter in trained:
-            parameter.grad = None
+    for weight in trained:
+        weight.grad = None
 
 
 def seeded(seed: int) -> random.Random:

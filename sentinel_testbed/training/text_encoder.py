@@ -50,7 +50,7 @@ def encode_prompts(
     tokenizer: CLIPTokenizer, encoder: CLIPTextModel, prompts: Sequence[str]
 ) -> Tensor:
     """The hidden states that the denoiser attends to."""
-    batches = torch.split(tokenize(tokenizer, prompts), 128)
+    batches = torch.split(tokenize(tokenizer, prompts).to(encoder.device), 128)
     return torch.cat([encoder(batch).last_hidden_state for batch in batches])
 
 

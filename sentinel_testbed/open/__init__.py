@@ -1,0 +1,1 @@
+"""The open-vocabulary testbed: a thousand subjects, and a pretrained text encoder."""

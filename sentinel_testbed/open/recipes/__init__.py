@@ -1,0 +1,1 @@
+"""Recipes that change the open model: the attacks, and honest fine-tunes."""
