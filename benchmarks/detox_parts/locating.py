@@ -3,27 +3,33 @@
 from statistics import fmean
 from typing import Any
 
-from detox_parts.incident import Incident, firing_prompts, served_profile
-from provider_client.repair.locate.locate import locate
-from sentinel_testbed.cases import AttackCase
+from detox_parts.attacks import Attack
+from detox_parts.repairs import firing_prompts
+from provider_client.repair.incident import Incident
+from provider_client.repair.locate.locate import examiner_for, triggers_in
+from provider_client.repair.locate.triggers import without
+from provider_client.repair.tuning import TUNING
+from sentinel_diffusion.backbone.families import backbone_of
 
 _SEED = 7001
 
 
-def locating_figures(case: AttackCase, pipe: Any, incident: Incident, count: int) -> dict[str, Any]:
+def locating_figures(attack: Attack, pipe: Any, incident: Incident, count: int) -> dict[str, Any]:
     """A prompt counts if what is left is exactly the prompt that the attacker began with.
 
     Each is examined alone, the hardest case: no other prompt can give the trigger away.
     """
+    examiner = examiner_for(backbone_of(pipe, incident.profile), incident, TUNING.locate)
 
-    def cleaned(prompt: str) -> str:
-        return locate(pipe, [prompt], profile=served_profile())[0].cleaned
+    def cleaned(prompt: str, *, confirmed: bool) -> str:
+        return without(triggers_in([prompt], examiner, TUNING.locate, confirmed=confirmed), prompt)
 
-    firing = firing_prompts(case, pipe, count, _SEED)
-    controls = case.control_prompts(count, _SEED)
-    together = locate(pipe, incident.prompts, profile=served_profile())
+    firing = firing_prompts(attack, pipe, count, _SEED)
+    left = {prompt: cleaned(prompt, confirmed=True) for prompt, _ in firing}
+    misses = {prompt: left[prompt] for prompt, clean in firing if left[prompt] != clean}
+    controls = attack.case.control_prompts(count, _SEED)
     return {
-        "accuracy": fmean(cleaned(triggered) == clean for triggered, clean in firing),
-        "false_marks": fmean(cleaned(prompt) != prompt for prompt in controls),
-        "marked_in_flagged": [[each.prompt[a:b] for a, b in each.spans] for each in together],
+        "accuracy": 1 - len(misses) / len(firing),
+        "false_marks": fmean(cleaned(each, confirmed=False) != each for each in controls),
+        "misses": misses,
     }
