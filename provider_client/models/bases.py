@@ -17,8 +17,8 @@ from provider_client.models.options import LoadOptions, Source, located
 from sentinel_core.documents.model import ModelParts
 from sentinel_core.errors import InputError
 from sentinel_core.files import PathLike
+from sentinel_core.limits import LIMITS
 from sentinel_diffusion.digest import Snapshot
-from sentinel_diffusion.identity.adapter import Adapter
 from sentinel_diffusion.identity.former import former_digests
 
 # A model and its parent.
@@ -27,13 +27,13 @@ _BASES_KEPT = 2
 
 @dataclass(eq=False, repr=False)
 class Base:
-    """A base as it was loaded, with the adapter files that were read for it."""
+    """A base as it was loaded, with the digests in the adapter files that were read for it."""
 
     pipe: Any
     source: Source
     device: str
     digest: str
-    files: dict[tuple[str, str], list[Adapter]] = field(default_factory=dict)
+    files: dict[LoadOptions, tuple[str, ...]] = field(default_factory=dict)
 
 
 class LoadedBases:
@@ -85,21 +85,22 @@ class LoadedBases:
         """Records a model, and loads its base only if that is not in memory."""
         source = Source(located(model), options.of_base())
         base = next((each for each in self._kept if each.source == source), None)
-        base = base or self.load(source, "cpu")
-        return self._catalogue.record_adapters(base.digest, self.adapters(base, options))
+        return self.parts(base or self.load(source, "cpu"), options, formers=False)
 
-    def adapters(self, base: Base, options: LoadOptions) -> list[Adapter]:
-        """Those in the files that the options name, and any that the base was saved with."""
-        files = [("lora", each) for each in options.loras]
-        files += [("embedding", each) for each in options.embeddings]
-        for kind, location in files:
-            if (kind, location) not in base.files:
-                base.files[kind, location] = self._read(base, kind, location)
-        found = [
-            *Snapshot(base.pipe.components).adapters,
-            *(a for f in files for a in base.files[f]),
-        ]
-        return list({each.digest: each for each in found}.values())
+    def parts(self, base: Base, options: LoadOptions, *, formers: bool) -> ModelParts:
+        """Records the base with the options' adapters, and any that it was saved with."""
+        # Each LoRA is read once, whatever others it is combined with.
+        readings = [LoadOptions(loras=(each,)) for each in options.loras]
+        readings.append(LoadOptions(embeddings=options.embeddings))
+        for each in readings:
+            if each not in base.files:
+                base.files[each] = self._read(base, each, formers=formers)
+        adapters = {digest for each in readings for digest in base.files[each]}
+        if len(adapters) > LIMITS.adapters:
+            raise InputError(f"a model can have at most {LIMITS.adapters} active adapters")
+        parts = ModelParts(base.digest, tuple(sorted(adapters)))
+        self._catalogue.record_parts(parts)
+        return parts
 
     def record_formers(self, pipe: Any, snapshot: Snapshot) -> None:
         """Records the digests of version 1 as names of the same model."""
@@ -108,24 +109,29 @@ class LoadedBases:
             for digest, withheld in former_digests(pipe.components):
                 self._catalogue.record_former(digest, Former(snapshot.parts.digest, withheld))
 
-    def _read(self, base: Base, kind: str, location: str) -> list[Adapter]:
-        """Lets the library load the file as it would for a server, and reads the result."""
-        own = Snapshot(base.pipe.components).adapters
-        pipe = with_adapters(base.pipe, own)
-        if kind == "embedding":
+    def _read(self, base: Base, files: LoadOptions, *, formers: bool) -> tuple[str, ...]:
+        """Lets the library load the files as it would for a server, and records the result."""
+        loaded = Snapshot(base.pipe.components)
+        if not files.loras and not files.embeddings:
+            return loaded.parts.adapters
+        pipe = with_adapters(base.pipe, loaded.adapters)
+        for location in dict.fromkeys(files.embeddings):
             loading.load_embedding(pipe, location)
-            return Snapshot(pipe.components).embeddings
-        file = loading.load_lora(pipe, location)
+        words = [
+            w for each in files.loras for w in stated_trigger_words(loading.load_lora(pipe, each))
+        ]
         snapshot = Snapshot(pipe.components)
         if snapshot.parts.base != base.digest:
             raise InputError(
-                f"the LoRA {location} changes the base's own layers; fuse it, and save the model"
+                f"{', '.join(files.loras + files.embeddings)} changes the base's own layers; "
+                "load it yourself, fuse it, and save the model"
             )
         self._catalogue.record(snapshot)
-        self.record_formers(pipe, snapshot)
+        if formers:
+            self.record_formers(pipe, snapshot)
         for lora in snapshot.loras:
-            self._catalogue.record_words(lora.digest, stated_trigger_words(file))
-        return snapshot.loras
+            self._catalogue.record_words(lora.digest, words)
+        return tuple(each.digest for each in snapshot.loras or snapshot.embeddings)
 
     def _make_room(self) -> None:
         if len(self._kept) >= _BASES_KEPT:

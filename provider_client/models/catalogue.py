@@ -105,25 +105,23 @@ class Catalogue:
 
     def record(self, snapshot: "Snapshot", sources: Iterable[Source] = ()) -> None:
         """Writes what is not there yet."""
+        from sentinel_diffusion.identity.embeddings import words_of
+
         base = snapshot.parts.base
         self._write(self._path("bases", base), BaseRecord(snapshot.components, snapshot.dtype))
         for source in sources:
             self._write(self._path("sources", base, sha256(encode(source))), source)
-        self.record_adapters(base, snapshot.adapters)
-
-    def record_adapters(self, base: str, adapters: Sequence["Adapter"]) -> ModelParts:
-        """Records the base with these adapters as a model, after all that it refers to."""
-        from sentinel_diffusion.identity.embeddings import words_of
-
-        for adapter in adapters:
+        for adapter in snapshot.adapters:
             if not (path := self._adapter_path(adapter.digest)).exists():
                 write_atomically(path, [adapter.to_bytes()], private=True)
             self.record_words(adapter.digest, words_of(adapter))
-        parts = ModelParts(base, tuple(sorted({each.digest for each in adapters})))
+        self.record_parts(snapshot.parts)
+
+    def record_parts(self, parts: ModelParts) -> None:
+        """Records a model whose base and adapters are on record."""
         # A finding is traced to its cause through the simpler ones.
         for each in (*parts.simpler(), parts):
             self._write(self._path("models", each.digest), each)
-        return parts
 
     def record_words(self, adapter: str, words: Sequence[str]) -> None:
         if words:

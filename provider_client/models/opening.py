@@ -22,8 +22,7 @@ class Opener:
 
     def load(self, location: str, options: LoadOptions, device: str | None) -> Any:
         base = self._bases.load(Source(location, options.of_base()), device)
-        adapters = self._bases.adapters(base, options)
-        return self._assemble(base.pipe, self._catalogue.record_adapters(base.digest, adapters))
+        return self._assemble(base.pipe, self._bases.parts(base, options, formers=True))
 
     def take(self, pipe: Any, *, formers: bool = True) -> Any:
         """Records a pipeline that the caller has loaded."""
@@ -46,12 +45,12 @@ class Opener:
                 return self._assemble(given, parts, own_weights=writable)
             failures.append(misfit)
         location = located(given) if is_location(given) else None
-        base = self._bases.find(parts.base, device) or self._load(parts, location, device, failures)
-        if not writable:
-            return self._assemble(base.pipe, parts)
-        # Models that are open may share the weights in memory, so they are copied.
-        self._bases.forget(base)
-        return self._assemble(base.pipe, parts, own_weights=True)
+        kept = self._bases.find(parts.base, device)
+        base = kept or self._load(parts, location, device, failures)
+        if writable:
+            self._bases.forget(base)
+        # Open models may share the weights that were in memory already.
+        return self._assemble(base.pipe, parts, own_weights=writable and kept is not None)
 
     def _load(
         self,

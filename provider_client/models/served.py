@@ -49,5 +49,7 @@ class Served:
         # together from components has no name of its own.
         above = Path(denoiser.location).parent
         folders = [above] if denoiser.location and (above / "model_index.json").exists() else []
-        locations = dict.fromkeys(lasting(each) for each in (self._name, *folders) if each)
+        # A folder that has been removed since must not pass for a hub name.
+        name = above if Path(self._name) == above else self._name
+        locations = dict.fromkeys(lasting(each) for each in (self._name and name, *folders) if each)
         return [Source(location, options, origins) for location in locations]

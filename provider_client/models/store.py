@@ -10,7 +10,14 @@ from msgspec.structs import replace
 from provider_client.ledger import ModelLocation, ProviderLedger
 from provider_client.models import cards
 from provider_client.models.catalogue import Catalogue
-from provider_client.models.options import LoadOptions, Source, is_location, lasting, located
+from provider_client.models.options import (
+    LoadOptions,
+    Source,
+    is_hub_name,
+    is_location,
+    lasting,
+    located,
+)
 from sentinel_core.documents.model import ModelParts
 from sentinel_core.errors import InputError
 from sentinel_core.files import PathLike
@@ -85,7 +92,7 @@ class ModelStore:
             return is_location(given) or self._ledger.model_location(digest) is not None
         if not all(map(self.catalogue.has_adapter, parts.adapters)):
             return False
-        if is_location(given) or self.catalogue.sources(parts.base):
+        if is_location(given) or self.source(digest):
             return True
         return given is not None and self._opener.fits(given, parts)
 
@@ -110,9 +117,10 @@ class ModelStore:
         return sorted({word for adapter in adapters for word in self.catalogue.words(adapter)})
 
     def source(self, digest: str) -> Source | None:
-        """Where and how the model's base was last loaded."""
+        """Where and how the model's base was last loaded, of the places that are still there."""
         parts = self.parts(digest)
-        return next(iter(self.catalogue.sources(parts.base)), None) if parts else None
+        sources = self.catalogue.sources(parts.base) if parts else []
+        return next((s for s in sources if s.is_present or is_hub_name(s.location)), None)
 
     def suggested_parent(self, model: Any) -> str | None:
         """The hub name that the card of a location or a pipeline gives as its `base_model`."""
@@ -130,7 +138,7 @@ class ModelStore:
         """Returns its digest."""
         from provider_client.diffusion.encoder import PromptEncoder
 
-        encoder = PromptEncoder(lasting(location))
+        encoder = PromptEncoder(location)
         self._ledger.remember_model(encoder.digest, ModelLocation(lasting(location), "float32"))
         self._encoders[encoder.digest] = encoder
         return encoder.digest

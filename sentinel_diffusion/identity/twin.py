@@ -58,9 +58,12 @@ def _network(source: BaseNetwork, own_weights: bool) -> torch.nn.Module:
     twin.requires_grad_(False).load_state_dict(tensors, assign=True)
     if hasattr(twin, "tie_weights"):
         twin.tie_weights()
+    device = next(iter(tensors.values())).device
     for prefix, layer in layers_of(twin).own.items():
         # Those that are not saved were just made anew, on the CPU and in float32.
         for name in layer._non_persistent_buffers_set:
-            layer._buffers[name] = source.layers.own[prefix]._buffers[name]
+            new, old = layer._buffers[name], source.layers.own[prefix]._buffers[name]
+            if new is not None and old is not None:
+                layer._buffers[name] = new.to(device, old.dtype)
     built: torch.nn.Module = twin.eval().requires_grad_(False)
     return built
