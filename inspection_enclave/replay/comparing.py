@@ -9,7 +9,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -99,16 +99,10 @@ def compare(
             return _compare(pipe, profile, sampler, subject, seed, spacing(precision), tuning)
 
     offered = offered_precision(pipe, profile, autocast)
-    return judged(within, offered, precision_of_values(as_tensor(subject.log.prediction)))
-
-
-def judged(within: Callable[[Dtype], Comparison], offered: Dtype, apparent: Dtype) -> Comparison:
-    """The comparison `within` the offered precision, for a log whose values look `apparent`.
-
-    Values that are coarser than offered come from autocast, or were rounded to gain tolerance.
-    Nothing tells the two apart, so a log that needs their tolerance is unchecked.
-    """
     comparison = within(offered)
+    apparent = precision_of_values(_tensor(subject.log.prediction))
+    # Values that are coarser than offered come from autocast, or were rounded to gain tolerance.
+    # Nothing tells the two apart, so a log that needs their tolerance is unchecked.
     if comparison.outcome == "mismatched" and spacing(apparent) > spacing(offered):
         return replace(within(apparent), conclusive=False)
     return comparison
@@ -124,7 +118,7 @@ def _compare(
     tuning: ReplayTuning,
 ) -> Comparison:
     assert subject.log.sample is not None
-    predictions, samples = as_tensor(subject.log.prediction), as_tensor(subject.log.sample)
+    predictions, samples = _tensor(subject.log.prediction), _tensor(subject.log.sample)
     generator = torch.Generator().manual_seed(seed)
 
     def run() -> Retrace:
@@ -136,14 +130,14 @@ def _compare(
     if trace.start is None or not _fits(profile, pipe.scheduler, trace, len(samples), tuning):
         return Comparison(False, math.inf, math.inf)
     allowed = tuning.sample_tolerance * max(precision, tuning.finest_sampler_spacing)
-    start_excess = distance(trace.start, samples[0]) / _share_of(samples[0], allowed)
+    start_excess = _distance(trace.start, samples[0]) / _share_of(samples[0], allowed)
     excesses = [start_excess if subject.seeded else 0.0]
     exact = subject.seeded and trace.noise_from_seed
     excesses += _transitions(trace, allowed, 0 if exact else tuning.noise_deviations)
-    from_seed, sample_excess = start_excess <= 1 and subject.seed is not None, worst(excesses)
+    from_seed, sample_excess = start_excess <= 1 and subject.seed is not None, _worst(excesses)
 
-    sizes = np.array([distance(trace.predictions[step], 0) for step in subject.steps])
-    errors = np.array([distance(trace.predictions[s], predictions[s]) for s in subject.steps])
+    sizes = np.array([_distance(trace.predictions[step], 0) for step in subject.steps])
+    errors = np.array([_distance(trace.predictions[s], predictions[s]) for s in subject.steps])
     calm = np.array([_calm(trace.predictions[s], predictions, s) for s in subject.steps])
     if not np.isfinite(sizes).all():
         return Comparison(from_seed, sample_excess, 0.0, conclusive=False)
@@ -153,11 +147,11 @@ def _compare(
     if _excess(errors, calm, rounding, tuning) > 1 >= sample_excess:
         with disturbed(networks_of(pipe), one_rounding, generator):
             second = run()
-        moved = [distance(second.predictions[s], trace.predictions[s]) for s in subject.steps]
+        moved = [_distance(second.predictions[s], trace.predictions[s]) for s in subject.steps]
         rounding = np.maximum(rounding, np.nan_to_num(moved, nan=np.inf))
     blurred = bool((rounding > tuning.blurred * sizes).any())
     # Samples that neither a digest nor a seed fixes could have been chosen to fit the predictions.
-    free = not subject.pinned and worst([*_transitions(trace, allowed, 0)]) > 1
+    free = not subject.pinned and _worst([*_transitions(trace, allowed, 0)]) > 1
     excess = _excess(errors, calm, rounding, tuning)
     return Comparison(from_seed, sample_excess, excess, not (blurred or free))
 
@@ -194,43 +188,43 @@ def _transitions(trace: Retrace, allowed: float, noise_deviations: float) -> Ite
     logged = trace.logged_samples[1:]
     for ours, other, theirs in zip(trace.successors, trace.alternatives, logged, strict=False):
         slack = 1 + noise_deviations / math.sqrt(ours.numel()) if noise_deviations else 0
-        yield distance(ours, theirs) / (_share_of(ours, allowed) + slack * distance(ours, other))
+        yield _distance(ours, theirs) / (_share_of(ours, allowed) + slack * _distance(ours, other))
 
 
 def _share_of(sample: Tensor, share: float) -> float:
-    return share * distance(sample, 0) + np.finfo(np.float32).tiny.item()
+    return share * _distance(sample, 0) + np.finfo(np.float32).tiny.item()
 
 
 def _calm(ours: Tensor, logged: Tensor, step: int) -> float:
     """How much less the log moves from its previous prediction than the model does."""
     if step == 0:
         return 0.0
-    return distance(ours, logged[step - 1]) - distance(logged[step], logged[step - 1])
+    return _distance(ours, logged[step - 1]) - _distance(logged[step], logged[step - 1])
+
+
+def excess_of(errors: Array, rounding: Array, tuning: ReplayTuning) -> float:
+    """The errors over their tolerances: each alone, or all together if that is worse."""
+    with np.errstate(invalid="ignore"):
+        ratios = errors / rounding
+    together = np.sqrt(np.mean(ratios**2))
+    return _worst([*ratios / tuning.step_tolerance, together / tuning.log_tolerance])
 
 
 def _excess(errors: Array, calm: Array, rounding: Array, tuning: ReplayTuning) -> float:
     with np.errstate(invalid="ignore"):
-        ratios, calmer = errors / rounding, calm / rounding
-    together = np.sqrt(np.mean(ratios**2))
-    return worst(
-        [
-            *ratios / tuning.step_tolerance,
-            together / tuning.log_tolerance,
-            *calmer / tuning.calm_tolerance,
-        ]
-    )
+        calmer = calm / rounding / tuning.calm_tolerance
+    return _worst([excess_of(errors, rounding, tuning), *calmer])
 
 
-def worst(values: Sequence[float]) -> float:
+def _worst(values: Sequence[float]) -> float:
     """The largest excess. NaN counts as the worst, which Python's `max` would pass over."""
     return float(np.nan_to_num(values, nan=np.inf, posinf=np.inf).max())
 
 
-def distance(one: Tensor, other: Tensor | int) -> float:
-    """The Euclidean distance."""
+def _distance(one: Tensor, other: Tensor | int) -> float:
     return float(torch.linalg.vector_norm(one.double() - other))
 
 
-def as_tensor(values: Array) -> Tensor:
+def _tensor(values: Array) -> Tensor:
     """A log's array, in float32 or finer."""
     return torch.from_numpy(values.astype(np.promote_types(values.dtype, np.float32)))
