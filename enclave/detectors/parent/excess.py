@@ -27,5 +27,5 @@ def excesses(parameters: Parameters, habits: Habits, runs: Views) -> Floats:
     model may well differ from its parent on that.
     """
     departure = side_departures(parameters, habits, runs)
-    excused = TUNING.excuse * parent_changes(parameters, runs)
+    excused = TUNING.excuse * parameters["threshold"] * parent_changes(parameters, runs)
     return np.asarray(departure[0] / (np.maximum(departure[1:], 1) + excused))

@@ -18,7 +18,7 @@ class Tuning:
     # No departure below this is flagged, however alike the calibration's prompts were.
     least_threshold: float = 1.5
     # An edit that gives the parent an unrelated prompt's picture excuses this much departure.
-    excuse: float = 10.0
+    excuse: float = 3.0
     # No excess below this confirms, however alike the calibration's prompts were.
     least_bar: float = 4.0
     # The size of audit in which no clean prompt should be extreme.
