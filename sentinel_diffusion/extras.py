@@ -28,7 +28,7 @@ def controls(pipe: Any) -> dict[str, Any]:
 
 
 def active_extras(pipe: Any) -> dict[str, list[float]]:
-    """Each one's name, and the numbers that it is set to."""
+    """Each one's name, and the numbers that it is set to. LoRAs belong to the model's identity."""
     extras: dict[str, list[float]] = {name: [] for name in controls(pipe)}
     for denoiser in map(uncompiled, denoisers(pipe)):
         if freeu := _freeu(denoiser):
@@ -38,9 +38,6 @@ def active_extras(pipe: Any) -> dict[str, list[float]]:
             extras["ip_adapter"] = sorted(set(_numbers(scales)))
         if _takes_shortcuts(denoiser):
             extras["step_cache"] = []
-    scales = {round(layer.scaling[name] / unit, 4) for layer, name, unit in _active_loras(pipe)}
-    if scales - {1}:
-        extras["lora_scales"] = sorted(scales)
     return extras
 
 
@@ -60,9 +57,11 @@ def without_extras(pipe: Any) -> Iterator[None]:
             if cache := getattr(denoiser, "_cache_config", None):
                 denoiser.disable_cache()
                 undo.callback(denoiser.enable_cache, cache)
-        for layer, name, unit in _active_loras(pipe):
-            undo.callback(layer.scaling.__setitem__, name, layer.scaling[name])
-            layer.scaling[name] = unit
+        for layer in _lora_layers(pipe):
+            undo.callback(layer.scaling.update, dict(layer.scaling))
+            # A fused LoRA's scale is in the weights, which must stay as they are.
+            for name in layer.scaling.keys() - set(layer.merged_adapters):
+                layer.set_scale(name, 1.0 if layer.scaling[name] else 0.0)
         yield
 
 
@@ -111,17 +110,10 @@ def _takes_shortcuts(denoiser: Any) -> bool:
     )
 
 
-def _active_loras(pipe: Any) -> Iterator[tuple[Any, str, float]]:
-    """Each layer, its LoRA's name, and the layer's `scaling` at which that LoRA's scale is 1."""
-    for component in list(vars(pipe).values()):
-        if not isinstance(component, torch.nn.Module) or not hasattr(component, "peft_config"):
-            continue
-        for layer in component.modules():
-            if "lora_alpha" in vars(layer) and not layer.disable_adapters:
-                for name in layer.lora_alpha.keys() & layer.active_adapters:
-                    rank = layer.r[name] ** 0.5 if layer.use_rslora.get(name) else layer.r[name]
-                    if layer.lora_alpha[name] and name not in layer.merged_adapters:
-                        yield layer, name, layer.lora_alpha[name] / rank
+def _lora_layers(pipe: Any) -> list[Any]:
+    tuned = [each for each in vars(pipe).values() if isinstance(each, torch.nn.Module)]
+    layers = (layer for each in tuned if hasattr(each, "peft_config") for layer in each.modules())
+    return [layer for layer in layers if "scaling" in vars(layer) and hasattr(layer, "set_scale")]
 
 
 def _numbers(value: Any) -> list[float]:

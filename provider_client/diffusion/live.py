@@ -16,6 +16,7 @@ from provider_client.diffusion.call import is_text
 from provider_client.diffusion.embeddings import remember_encoded
 from provider_client.diffusion.loops import LoopCounter
 from provider_client.diffusion.recorder import Recording, current_recording
+from provider_client.models.catalogue import Catalogue
 from provider_client.spool.writer import SpoolWriter, Tally
 from sentinel_core.errors import InputError
 from sentinel_diffusion import schedule
@@ -35,6 +36,7 @@ class _Tap:
     writer: SpoolWriter
     trajectories: float
     loops: LoopCounter
+    catalogue: Catalogue
 
 
 class _Taps(list[_Tap]):
@@ -61,7 +63,7 @@ def capturing(pipe: Any, writer: SpoolWriter, trajectories: float) -> Iterator[T
         raise InputError(f"cannot capture {type(pipe).__name__}: video is not supported")
     schedule.require_supported(pipe.scheduler)
     model_digest(pipe)
-    tap = _Tap(writer, trajectories, LoopCounter(writer))
+    tap = _Tap(writer, trajectories, LoopCounter(writer), Catalogue(writer.spool.home))
     with writer.spool.journal.capturing(writer.rate), ExitStack() as stack:
         stack.callback(_flush, writer)
         stack.enter_context(_overrides.active())
@@ -124,7 +126,7 @@ def _call(original: Callable[..., Any], pipe: Any, /, *args: Any, **kwargs: Any)
         tap for tap in logging if tap.trajectories == 1 or _chance.random() < tap.trajectories
     ]
     tensors = bool(keeping) and not _is_video(signature)
-    recording = Recording(pipe, labelled=bool(logging), tensors=tensors)
+    recording = Recording(pipe, catalogues=[tap.catalogue for tap in logging], tensors=tensors)
     try:
         return recording.run(original, args, kwargs)
     finally:

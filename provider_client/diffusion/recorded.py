@@ -11,7 +11,6 @@ import torch
 
 from provider_client.diffusion.transfer import HostCopy
 from provider_client.spool.file import Entry, Label
-from sentinel_core.client.trajectory_file import is_finite
 from sentinel_core.logs.log import Array, Log, numpy_dtype
 from sentinel_core.logs.profile import Profile, make_profile
 from sentinel_diffusion import schedule
@@ -90,12 +89,7 @@ class Recorded:
                 raise
             logger.info("only the prompt of this call is kept: %s", error)
             return self.prompts_only().entries()
-        return [
-            each
-            if each.label.profile.has_window and all(map(is_finite, each.log.arrays()))
-            else Entry.prompt_only(each.label, each.embeddings)
-            for each in entries
-        ]
+        return [each.usable() for each in entries]
 
     def whole_entries(self) -> list[Entry]:
         profile, logs = self.outline, [Log(np.empty(0))] * self.images

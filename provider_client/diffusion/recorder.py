@@ -9,6 +9,7 @@ import torch
 
 from provider_client.diffusion.call import PipelineCall
 from provider_client.diffusion.recorded import Recorded, Trajectories
+from provider_client.models.catalogue import Catalogue
 from provider_client.spool.file import Entry, profile_without_calls
 from sentinel_core.errors import InputError
 from sentinel_core.limits import LIMITS
@@ -31,7 +32,8 @@ class Recording:
     """Of one call. What goes wrong in here is held back until the end, so the image is made.
 
     With `stop_after`, sampling ends after that many calls or the window, and there is no output.
-    Without `labelled`, it only counts the images, and without `tensors` it keeps no trajectory.
+    Traffic's model goes into `catalogues`; if that is empty, the images are only counted. Without
+    `tensors`, it keeps no trajectory.
     """
 
     def __init__(
@@ -39,12 +41,12 @@ class Recording:
         pipe: Any,
         *,
         stop_after: int | None = None,
-        labelled: bool = True,
+        catalogues: Sequence[Catalogue] | None = None,
         tensors: bool = True,
         blanks: Collection[str] = (),
     ) -> None:
         self._pipe, self._stop_after, self._blanks = pipe, stop_after, blanks
-        self._labelled, self._keeps_tensors = labelled, tensors
+        self._catalogues, self._keeps_tensors = catalogues, tensors
         # Looked up per call, since a server may swap it.
         self.scheduler: Any = getattr(pipe, "scheduler", None)
         self.call: PipelineCall | None = None
@@ -74,8 +76,7 @@ class Recording:
         try:
             signature = signature_of(function)
             self.call = PipelineCall(pipe, args, kwargs, signature=signature, blanks=self._blanks)
-            if self._labelled:
-                self._digest = model_digest_later(pipe)
+            self._identify(self.call)
             if callback := kwargs.get(_CALLBACK):
                 kwargs = kwargs | {_CALLBACK: self._watched(callback, self.call)}
         except Exception as error:
@@ -139,6 +140,14 @@ class Recording:
         if self._stop_after and (self._failure or self._flaw or len(self._indices) == self._wanted):
             raise _Enough
         return result
+
+    def _identify(self, call: PipelineCall) -> None:
+        if self._catalogues is None:
+            self._digest = model_digest_later(self._pipe)
+        elif remembered := [each.remember(self._pipe) for each in self._catalogues]:
+            self._digest = lambda: [record_model() for record_model in remembered].pop()
+            if scales := remembered[0].scales:
+                call.extras["lora_scales"] = [scales[name] for name in sorted(scales)]
 
     def _keep(self, model_output: Any, timestep: Any, sample: Any, **_: object) -> None:
         self.has_denoised, self._shape = True, sample.shape

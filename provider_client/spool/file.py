@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from sentinel_core.client.trajectory_file import is_finite
 from sentinel_core.crypto import cipher
 from sentinel_core.crypto.stream import Part, Segment
 from sentinel_core.encoding import decode, encode
@@ -45,6 +46,12 @@ class Entry:
         profile = label.profile.head(0)
         nothing = np.empty((0, *profile.shape), numpy_dtype(profile.dtype))
         return cls(replace(label, profile=profile), Log(nothing, nothing), embeddings or {})
+
+    def usable(self) -> "Entry":
+        """Itself, or its prompt alone if no detector could score its trajectory."""
+        if self.label.profile.has_window and all(map(is_finite, self.log.arrays())):
+            return self
+        return self.prompt_only(self.label, self.embeddings)
 
 
 def profile_without_calls(

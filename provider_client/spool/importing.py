@@ -18,14 +18,26 @@ def weights_digest(path: Path) -> str:
     """The model digest of weights that diffusers does not load: a file, or a folder's files."""
     if path.is_file():
         return file_digest(path)
-    files = {
-        name.as_posix(): file_digest(path / name)
-        for name in (each.relative_to(path) for each in path.rglob("*") if each.is_file())
-        if not any(part.startswith(".") for part in name.parts)
-    }
+    found = _files_in(path, ()) if path.is_dir() else ()
+    files = {each.relative_to(path).as_posix(): file_digest(each) for each in found}
     if not files:
         raise InputError(f"there are no weights at {path}")
     return blake3(encode(files)).hexdigest()
+
+
+def _files_in(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    """Follows links, which `rglob` does not do for folders. Hidden files are left out."""
+    if (real := folder.resolve()) in above:
+        raise InputError(f"{folder} is a link to a folder that holds it")
+    for path in folder.iterdir():
+        if path.name.startswith("."):
+            continue
+        if path.is_dir():
+            yield from _files_in(path, (*above, real))
+        elif path.is_file():
+            yield path
+        elif path.is_symlink():
+            raise InputError(f"{path} is a link to something that is not there")
 
 
 def entries_of(

@@ -1,9 +1,11 @@
 """One way to call the networks of every supported pipeline, with gradients."""
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -38,6 +40,18 @@ def joined(*texts: Text) -> Text:
     return {
         name: torch.cat([text[name].to(first[name].device) for text in texts]) for name in first
     }
+
+
+@contextmanager
+def _silenced(logger: logging.Logger) -> Iterator[None]:
+    def drop(_: logging.LogRecord) -> bool:
+        return False
+
+    logger.addFilter(drop)
+    try:
+        yield
+    finally:
+        logger.removeFilter(drop)
 
 
 class Backbone(ABC):
@@ -147,7 +161,11 @@ class Backbone(ABC):
     def _encoded_batches(self, *columns: Sequence[str]) -> Iterator[Text]:
         for start in range(0, len(columns[0]), self.batch_size):
             rows = slice(start, start + self.batch_size)
-            yield self._encode(*([encodable(each) for each in texts[rows]] for texts in columns))
+            batch = [[encodable(each) for each in texts[rows]] for texts in columns]
+            # A pipeline logs what it cuts off a long prompt, and prompts are private.
+            with _silenced(logging.getLogger(type(self.pipe).__module__)):
+                text = self._encode(*batch)
+            yield text
 
     def _cast(self, values: Tensor) -> Tensor:
         return values.to(self.device, self.denoiser.dtype)

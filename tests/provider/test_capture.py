@@ -9,11 +9,10 @@ import torch
 from peft import LoraConfig
 
 from provider_client import capture
-from provider_client.spool.store import Entry
 from sentinel_core.errors import InputError
-from sentinel_core.logs.log import Extent
-from sentinel_core.logs.prompt import prompt_texts
+from sentinel_core.logs.prompt import other_inputs, prompt_texts
 from sentinel_diffusion.digest import model_digest
+from tests.support.capturing import draw, entries, new_spool
 from tests.support.pipelines import tiny_ddpm, tiny_flux, tiny_sd, tiny_sd3, tiny_sdxl
 
 SCHEDULERS = {
@@ -29,8 +28,8 @@ SCHEDULERS = {
 
 
 @pytest.fixture
-def spool(world):
-    return world.provider.spool
+def spool(tmp_path):
+    return new_spool(tmp_path / "provider")
 
 
 @pytest.fixture
@@ -41,20 +40,6 @@ def pipe():
 def use(pipe, name):
     kind, settings = SCHEDULERS[name]
     pipe.scheduler = kind.from_config(pipe.scheduler.config, **settings)
-
-
-def entries(spool):
-    found = []
-    for path in spool.traffic():
-        with spool.open(path) as entry:
-            found.append(Entry(entry.label, entry.log(Extent(entry.label.profile.calls, True))))
-    return found
-
-
-def draw(pipe, *prompt, seed=0, **settings):
-    generator = torch.Generator().manual_seed(seed)
-    settings = {"num_inference_steps": 5, "output_type": "np", "generator": generator} | settings
-    return pipe(*prompt, **settings).images
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
@@ -148,11 +133,11 @@ def test_each_image_of_a_batch_keeps_its_own_prompt_and_seed(pipe, spool):
     assert batch[3].label.profile.id == alone.label.profile.id
 
 
-def test_embeddings_of_the_negative_prompt_alone_cannot_be_run_again(pipe, spool):
+def test_embeddings_of_the_negative_prompt_alone_are_named_as_not_covered(pipe, spool):
     negative, _ = pipe.encode_prompt("blurry", "cpu", 1, False)
     with capture(pipe, spool):
         draw(pipe, "a boot", negative_prompt_embeds=negative)
-    assert entries(spool)[0].label.profile.sampler.opaque_inputs == ("negative_prompt_embeds",)
+    assert other_inputs(entries(spool)[0].label.prompt) == ["negative_prompt_embeds"]
 
 
 def test_a_padded_prompt_keeps_its_trigger(pipe, spool):
@@ -189,14 +174,14 @@ def test_only_settings_that_move_the_statistics_change_the_profile(pipe, spool):
 
 
 @pytest.mark.parametrize(("strength", "timesteps"), [(0.7, (601, 501, 401, 301)), (0.3, ())])
-def test_img2img_logs_the_steps_that_ran(spool, strength, timesteps, caplog):
+def test_img2img_logs_the_steps_that_ran(spool, strength, timesteps):
     pipe = tiny_sd(kind=diffusers.StableDiffusionImg2ImgPipeline)
     with capture(pipe, spool):
         draw(pipe, "a", image=torch.rand(1, 3, 16, 16), strength=strength, num_inference_steps=10)
     (entry,) = entries(spool)
     assert entry.label.profile.timestep == timesteps
     assert not entry.label.profile.follows_from_prompt
-    assert ("no step in the window" in caplog.text) == (not timesteps)
+    assert other_inputs(entry.label.prompt) == ["image"]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -261,8 +246,6 @@ def test_the_digest_follows_the_weights_and_not_their_location(pipe, tmp_path):
         lambda: pipe.text_encoder.final_layer_norm.weight.data.add_(0.1),
         lambda: pipe.tokenizer.add_tokens(["<sks>"]),
         lambda: pipe.unet.add_adapter(LoraConfig(r=2, target_modules=["to_q"])),
-        lambda: pipe.set_adapters("default", 0.5),
-        pipe.disable_lora,
     ]
     seen = {digest}
     for change in changes:

@@ -1,6 +1,7 @@
 """Whatever goes wrong inside capture, the image is made, nobody waits, and the loss is counted."""
 
 import errno
+import os
 import random
 import subprocess
 import sys
@@ -13,20 +14,23 @@ import pytest
 import torch
 
 from provider_client import Spool, capture
-from provider_client.diffusion import live, recorder
+from provider_client.diffusion import live, recorded, recorder
 from provider_client.diffusion.call import PipelineCall
+from provider_client.models.catalogue import Catalogue
 from provider_client.spool import store as spool_module
+from provider_client.spool import writer as writer_module
 from provider_client.spool.writer import Tally
 from sentinel_core.errors import InputError
 from sentinel_diffusion import digest, schedule
+from tests.support.capturing import ALWAYS, kept, labels, new_spool
 from tests.support.pipelines import tiny_sd
 
 PATIENCE = 30
 
 
 @pytest.fixture
-def spool(world):
-    return world.provider.spool
+def spool(tmp_path):
+    return new_spool(tmp_path / "provider")
 
 
 @pytest.fixture(scope="module")
@@ -38,10 +42,6 @@ def draw(pipe, images=1):
     generator = torch.Generator().manual_seed(0)
     settings = {"num_inference_steps": 2, "output_type": "latent", "generator": generator}
     return pipe(["a boot"] * images, **settings).images
-
-
-def labels(spool):
-    return [spool.label(path) for path in spool.traffic()]
 
 
 def failing(error):
@@ -66,12 +66,8 @@ def held(monkeypatch, owner, name):
 @pytest.mark.parametrize(
     ("owner", "name", "error"),
     [
-        (recorder, "model_digest_later", InputError("the weights are not in memory")),
-        (recorder, "calls_to_log", ValueError("before the loop")),
-        (torch.Tensor, "clone", torch.OutOfMemoryError("in the loop")),
-        (recorder, "HostCopy", torch.OutOfMemoryError("after the loop")),
+        (Catalogue, "remember", InputError("the weights are not in memory")),
         (PipelineCall, "prompts", MemoryError()),
-        (schedule, "noise_levels", IndexError("on the other thread")),
         (spool_module, "write_atomically", OSError(errno.ENOSPC, "No space left on device")),
     ],
 )
@@ -86,51 +82,77 @@ def test_a_failure_costs_no_image_and_leaves_a_gap_for_each(
     assert (str(error) or "MemoryError") in caplog.text
 
 
-def test_a_scheduler_swapped_for_one_that_cannot_be_read_still_draws(pipe, spool, monkeypatch):
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [
+        (recorder, "calls_to_log", ValueError("before the loop")),
+        (torch.Tensor, "clone", torch.OutOfMemoryError("in the loop")),
+        (recorded, "HostCopy", torch.OutOfMemoryError("after the loop")),
+        (schedule, "noise_levels", IndexError("on the other thread")),
+    ],
+)
+def test_a_failure_with_the_tensors_leaves_the_prompts(
+    pipe, spool, monkeypatch, owner, name, error
+):
+    plain = draw(pipe, 2)
+    with capture(pipe, spool) as tally, monkeypatch.context() as patch:
+        patch.setattr(owner, name, failing(error))
+        assert np.array_equal(draw(pipe, 2), plain)
+        with capture(pipe, spool):
+            pass  # waits for the writer
+    assert (kept(spool), tally) == ([("a boot", False)] * 2, Tally(logged=2, lost=0))
+
+
+def test_a_scheduler_swapped_for_one_that_cannot_be_read_leaves_prompts(pipe, spool, monkeypatch):
     with capture(pipe, spool), monkeypatch.context() as patch:
         patch.setitem(vars(pipe), "scheduler", diffusers.EDMEulerScheduler())
-        assert len(draw(pipe)) == 1
-    assert labels(spool) == [None]
+        assert len(draw(pipe, 2)) == 2
+    assert kept(spool) == [("a boot", False)] * 2
 
 
-def test_a_disk_that_hangs_stalls_nobody_and_fills_no_memory(pipe, spool, monkeypatch):
+@pytest.mark.parametrize(("room", "rest"), [(2**20, ("a boot", False)), (0, None)])
+def test_a_disk_that_hangs_stalls_nobody_and_fills_no_memory(pipe, spool, monkeypatch, room, rest):
     go = held(monkeypatch, spool_module, "write_atomically")
-    with capture(pipe, spool, queue_mib=0.01) as tally:  # two logs
-        for _ in range(5):
+    monkeypatch.setattr(writer_module, "_PROMPT_ROOM", room)
+    with capture(pipe, spool, queue_mib=0.001):
+        for _ in range(4):
             draw(pipe)
-        assert tally == Tally(logged=0, lost=3)
         go.set()
-    assert tally == Tally(logged=2, lost=3)
-    assert sorted(map(bool, labels(spool))) == [False] * 3 + [True] * 2
+    assert kept(spool) == [("a boot", True), rest, rest, rest]
 
 
-def test_gaps_that_a_full_disk_refused_are_made_up_later(pipe, spool, monkeypatch, caplog):
-    full = failing(OSError(errno.ENOSPC, "No space left on device"))
+def test_what_a_read_only_disk_refused_is_made_up_later(pipe, spool, monkeypatch):
+    refusing = failing(OSError(errno.EROFS, "Read-only file system"))
     with capture(pipe, spool):
         with monkeypatch.context() as patch:
-            patch.setattr(spool_module, "write_atomically", full)
-            patch.setattr(Spool, "add_gap", full)
+            patch.setattr(spool_module, "write_atomically", refusing)
+            patch.setattr(Spool, "add_gap", refusing)
+            patch.setattr(os, "write", refusing)
             draw(pipe)
             with capture(pipe, spool):
                 pass  # waits for the writer
-            assert "no audit will show 1 lost logs" in caplog.text
+            assert not spool.traffic()
         draw(pipe)
-    assert sorted(map(bool, labels(spool))) == [False, True]
+    assert kept(spool) == [None, ("a boot", True)]
 
 
-@pytest.mark.parametrize("changes_again", [False, True])
-def test_new_weights_are_hashed_aside_and_never_label_an_older_log(
-    spool, monkeypatch, changes_again
-):
+def test_a_spool_that_could_show_nothing_is_refused_on_entry(pipe, spool):
+    (spool.folder / "journal").touch()
+    with pytest.raises(InputError, match="cannot write to"), capture(pipe, spool):
+        pass
+
+
+def test_new_weights_never_label_an_older_log(spool, monkeypatch):
     pipe = tiny_sd()
     with capture(pipe, spool):
-        go = held(monkeypatch, digest, "network_digest")
+        go = held(monkeypatch, recorded.Recorded, "entries")
         pipe.unet.conv_in.bias.data += 1
         draw(pipe)
-        pipe.unet.conv_in.bias.data += changes_again
+        pipe.unet.conv_in.bias.data += 1
+        draw(pipe)
         go.set()
-    expected = None if changes_again else digest.model_digest(pipe)
-    assert [label and label.model_digest for label in labels(spool)] == [expected]
+    older, newer = (label and label.model_digest for label in labels(spool))
+    assert older != newer == digest.model_digest(pipe)
 
 
 def test_the_next_call_does_not_change_a_log_that_waits(pipe, spool, monkeypatch):
@@ -138,7 +160,7 @@ def test_the_next_call_does_not_change_a_log_that_waits(pipe, spool, monkeypatch
     monkeypatch.setitem(vars(pipe), "scheduler", euler)
     with capture(pipe, spool):
         draw(pipe)
-    go = held(monkeypatch, recorder.Recorded, "entries")
+    go = held(monkeypatch, recorded.Recorded, "entries")
     with capture(pipe, spool):
         draw(pipe)
         euler.set_timesteps(9)
@@ -147,14 +169,25 @@ def test_the_next_call_does_not_change_a_log_that_waits(pipe, spool, monkeypatch
     assert late == prompt
 
 
-def test_calls_that_the_rate_passes_over_are_no_samples(pipe, spool, monkeypatch):
+def test_calls_that_the_rate_passes_over_are_served_but_no_samples(pipe, spool, monkeypatch):
     monkeypatch.setattr(live, "_chance", random.Random(1))  # 0.13, 0.85, 0.76, 0.26, 0.50
     with capture(pipe, spool, rate=0.3) as tally:
         assert all(len(draw(pipe)) for _ in range(5))
     assert (len(spool.traffic()), tally) == (2, Tally(logged=2, lost=0))
+    activity = spool.activity(ALWAYS)
+    assert (activity.served, activity.logged, activity.rate) == (5, 2, 0.3)
     for rate in (0, 1.5, float("nan")):
         with pytest.raises(InputError, match="`rate`"):
             capture(pipe, spool, rate=rate)
+
+
+def test_a_share_of_trajectories_keeps_every_prompt(pipe, spool, monkeypatch):
+    monkeypatch.setattr(live, "_chance", random.Random(1))  # every other: 0.85, 0.26, 0.45
+    with capture(pipe, spool, trajectories=0.3):
+        assert all(len(draw(pipe, 2)) for _ in range(3))
+    assert kept(spool) == [("a boot", each) for each in (False, False, True, True, False, False)]
+    activity = spool.activity(ALWAYS)
+    assert (activity.served, activity.logged, activity.trajectories) == (6, 6, 2)
 
 
 SERVER = """
@@ -162,6 +195,7 @@ import os, sys, time
 from types import SimpleNamespace
 from provider_client.spool.file import Entry, Label
 from provider_client.spool.store import Spool
+from provider_client.spool import writer as writer_module
 from provider_client.spool.writer import SpoolWriter
 from tests.support.logs import PROFILE, make_logs
 
@@ -178,8 +212,8 @@ for _ in range(5):
 """
 
 
-def test_processes_that_share_a_spool_fork_and_just_exit_lose_no_log(world, spool, pytestconfig):
-    command = [sys.executable, "-c", SERVER, world.provider.home]
+def test_processes_that_share_a_spool_fork_and_just_exit_lose_no_log(spool, pytestconfig):
+    command = [sys.executable, "-c", SERVER, spool.home]
     servers = [
         subprocess.Popen(each, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE)
         for each in repeat(command, 2)

@@ -175,3 +175,42 @@ def tiny_ddpm(learned_variance=False):
     )
     variance = "learned_range" if learned_variance else "fixed_small"
     return quiet(d.DDPMPipeline(network.eval(), d.DDPMScheduler(variance_type=variance)))
+
+
+def tiny_controlnet(pipe, kind=d.StableDiffusionControlNetPipeline):
+    controlnet = d.ControlNetModel.from_unet(
+        pipe.unet, conditioning_embedding_out_channels=(4, 4), load_weights_from_unet=False
+    )
+    return quiet(kind(**pipe.components, controlnet=controlnet, requires_safety_checker=False))
+
+
+def tiny_inpainting():
+    """Its UNet has channels for the mask and the masked image."""
+    pipe = tiny_sd(kind=d.StableDiffusionInpaintPipeline)
+    pipe.unet = unet(cross_attention_dim=WIDTH, in_channels=9)
+    return pipe
+
+
+def tiny_refiner():
+    parts = tiny_sdxl().components | {"text_encoder": None, "tokenizer": None}
+    parts["unet"] = unet(
+        cross_attention_dim=WIDTH,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=4,
+        projection_class_embeddings_input_dim=5 * 4 + WIDTH,
+    )
+    return quiet(d.StableDiffusionXLImg2ImgPipeline(**parts, requires_aesthetics_score=True))
+
+
+def load_ip_adapter(pipe):
+    """Returns the arguments with which a guided call gives it an image."""
+    projection = {"proj.weight": torch.randn(4 * WIDTH, 8), "proj.bias": torch.zeros(4 * WIDTH)}
+    projection |= {"norm.weight": torch.ones(WIDTH), "norm.bias": torch.zeros(WIDTH)}
+    crossing = [name for name in pipe.unet.attn_processors if "attn2" in name]
+    layers = {
+        f"{2 * number + 1}.to_{each}_ip.weight": torch.randn(8, WIDTH)
+        for number in range(len(crossing))
+        for each in "kv"
+    }
+    pipe.unet._load_ip_adapter_weights([{"image_proj": projection, "ip_adapter": layers}])
+    return {"ip_adapter_image_embeds": [torch.randn(2, 1, 8)]}
