@@ -1,7 +1,8 @@
 """The auditor's operations, as the command line offers them."""
 
+import logging
 import secrets
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Set
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -9,11 +10,18 @@ from typing import Any
 
 import msgspec
 
-from auditor_client.collection import Collected, collect_everywhere, delivery_key
-from auditor_client.ledger import AuditorLedger
+from auditor_client.collection import Collected, Collector, delivery_key
+from auditor_client.ledger import FILE_NAME, AuditorLedger, Calibrated
 from auditor_client.planning.defaults import latest_audit, open_finding, repeated_calibration
 from auditor_client.planning.inspection import plan_replay, replayable_profiles, scan_alike
-from auditor_client.planning.reaudit import plan_reaudit, require_repaired
+from auditor_client.planning.reaudit import plan_reaudit, repaired_model
+from auditor_client.planning.targets import (
+    as_target,
+    audit_targets,
+    calibration_targets,
+    chosen_profile,
+    other_models,
+)
 from auditor_client.planning.trials import (
     DEFAULT_SAMPLES,
     Prompts,
@@ -25,24 +33,22 @@ from sentinel_core.client.scan_references import scan_settings
 from sentinel_core.client.transport import Transport, transport_for
 from sentinel_core.documents.bundle import Bundle
 from sentinel_core.documents.detectors import (
-    DEFAULT_DETECTOR,
     DEFAULT_FALSE_ALARM_RATE,
-    DETECTORS,
 )
 from sentinel_core.documents.identity import Identity
 from sentinel_core.documents.inspection import DEFAULT_REPLAY_SAMPLES
 from sentinel_core.documents.kinds import RequestKind
-from sentinel_core.documents.request import Offer, Request, Target, Trial
+from sentinel_core.documents.request import Offer, Request, Trial, open_request
 from sentinel_core.documents.scan import ScanMethod, ScanRule
 from sentinel_core.documents.signing import Signed, sign
 from sentinel_core.encoding import encode
-from sentinel_core.errors import InputError, TransportError, VerificationError
+from sentinel_core.errors import InputError, SentinelError, TransportError, VerificationError
 from sentinel_core.files import PathLike, write_atomically
 from sentinel_core.limits import LIMITS, MIB
-from sentinel_core.logs.profile import Profile
 from sentinel_core.verify.policy import Policy
 from sentinel_core.verify.report import VerifiedReport, accept_bundle, verify_bundle
 
+logger = logging.getLogger("auditor_client")
 DEFAULT_DAYS = 7.0
 DEFAULT_COVERAGE = 0.95
 _BEGINNING = datetime(1970, 1, 1, tzinfo=UTC)
@@ -50,7 +56,7 @@ _BEGINNING = datetime(1970, 1, 1, tzinfo=UTC)
 
 @dataclass(frozen=True)
 class Issued:
-    """`path` is the file to send to the provider."""
+    """A signed request. `path` is the file to send to the provider."""
 
     request: Request
     path: Path
@@ -58,7 +64,7 @@ class Issued:
 
 @dataclass(frozen=True)
 class Received:
-    """An audit that came together with its confirmation is listed once, as the latter.
+    """The reports that came. An audit that came with its confirmation is listed as the latter.
 
     `unreachable` says which enclaves or replicas could not be asked, and why.
     """
@@ -69,16 +75,17 @@ class Received:
 
 
 def verify(report: PathLike, policy: PathLike | Policy) -> VerifiedReport:
-    """Needs no key, ledger or network. Raises VerificationError unless all of the report holds."""
+    """Verifies a report file offline. Raises VerificationError unless all of it holds."""
     policy = policy if isinstance(policy, Policy) else Policy.load(policy)
     return verify_bundle(Bundle.load(report), policy)
 
 
 class Auditor:
-    """`home` holds auditor.key and auditor-policy.toml, and gets the ledger, requests and reports.
+    """Asks providers for audits, and collects the reports.
 
-    `prompts` is a file or a list. `profile` counts from 1, and is needed only if the offer has
-    several. A provider has `days` to answer. `seed` makes the choice of prompts and seeds
+    `home` holds auditor.key and auditor-policy.toml, and gets the ledger, requests and reports.
+    `prompts` is a file or a list. `profile` counts from 1, and is rarely needed.
+    A provider has `days` to answer. `seed` makes the choice of prompts and seeds
     repeatable, and so foreseeable to whoever knows it.
     """
 
@@ -96,6 +103,8 @@ class Auditor:
         self._simulated = self.policy.simulated is not None
         self._transport = transport_for(self.policy, home, enclave)
         self._inspection = transport_for(self.policy, home, inspection_enclave, inspection=True)
+        if self._ledger.is_empty():
+            self._refill_ledger()
 
     def request_calibration(
         self,
@@ -105,18 +114,30 @@ class Auditor:
         traffic: bool = False,
         samples: int = DEFAULT_SAMPLES,
         profile: int | None = None,
-        detector: str = DEFAULT_DETECTOR,
+        detector: str | None = None,
         false_alarm_rate: float = DEFAULT_FALSE_ALARM_RATE,
         short: bool = False,
+        parent: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
         days: float = DEFAULT_DAYS,
         seed: int | None = None,
     ) -> Issued:
-        """Asks for a baseline, from the auditor's prompts or from a random sample of traffic."""
+        """Asks for a baseline, from the auditor's prompts or from a random sample of traffic.
+
+        If the offer has a parent, the default `detector` compares the model with it. `parent` is
+        that model's digest as the auditor has it from its public weights, to check the offer by.
+        """
         offered = self.open_offer(offer)
-        chosen = _choose(offered, profile)
-        chosen.require_window()
+        chosen = chosen_profile(offered, profile)
+        targets = calibration_targets(
+            offered,
+            chosen,
+            detector=detector,
+            false_alarm_rate=false_alarm_rate,
+            short=short,
+            parent=parent,
+        )
         if traffic and prompts is not None:
             raise InputError("calibrate on either prompts or traffic, not on both")
         if not traffic and (since or until):
@@ -126,20 +147,11 @@ class Auditor:
             # A baseline that has seen the trigger would take it for normal.
             suspect = self._ledger.suspect_prompts(offered.provider)
             trials = calibration_trials(chosen, prompts, samples, seed, without=suspect)
-        if detector not in DETECTORS:
-            raise InputError(f"there is no detector {detector}; choose from {', '.join(DETECTORS)}")
-        embeds = DETECTORS[detector].uses_encoder and chosen.sampler and chosen.sampler.takes_prompt
-        settings = {
-            "name": detector,
-            "false_alarm_rate": false_alarm_rate,
-            "short": short,
-            "encoder": offered.encoder if embeds else None,
-        }
         return self._issue(
             offered,
             "calibrate",
             days,
-            targets=[{"profile": chosen, "detector": settings}],
+            targets=targets,
             samples=samples,
             trials=trials,
             period=_period(since or _BEGINNING, until) if traffic else None,
@@ -159,19 +171,27 @@ class Auditor:
         *,
         samples: int | None = None,
         profile: int | None = None,
-        min_coverage: float = DEFAULT_COVERAGE,
+        min_coverage: float = 1.0,
         days: float = DEFAULT_DAYS,
         seed: int | None = None,
     ) -> Issued:
-        """Asks for an audit of the auditor's prompts: by default, of each once."""
+        """Asks for an audit of the auditor's prompts: by default, of each once.
+
+        Without a `profile`, they are compared with the parent if that has been calibrated.
+        """
         offered = self.open_offer(offer)
-        chosen = _choose(offered, profile)
-        trials = challenge_trials(chosen, prompts, samples, seed)
+        narrowed = offered
+        if profile is not None:
+            only = (chosen_profile(offered, profile),)
+            narrowed = msgspec.structs.replace(offered, profiles=only, parent=None, probe=None)
+        usable = audit_targets(narrowed, self._calibrated(offered), prefer="auditor")
+        first = min(usable, key=lambda each: not each.target.profile.follows_from_prompt)
+        trials = challenge_trials(first.target.profile, prompts, samples, seed)
         return self._issue(
             offered,
             "challenge",
             days,
-            targets=self._targets(offered, [chosen], prefer="auditor"),
+            targets=[as_target(first, offered)],
             samples=len(trials),
             min_coverage=min_coverage,
             trials=trials,
@@ -187,17 +207,29 @@ class Auditor:
         min_coverage: float = DEFAULT_COVERAGE,
         days: float = DEFAULT_DAYS,
     ) -> Issued:
-        """Asks for an audit of real requests: by default, of all since the last such audit."""
+        """Asks for an audit of real requests: by default, of all that no audit has checked yet.
+
+        It covers every model in the provider's traffic. One without a baseline gets it in this
+        audit, under the offered model's calibration.
+        """
         offered = self.open_offer(offer)
-        since = since or self._ledger.audited_until(offered.provider, offered.model_digest)
+        calibrated = self._calibrated(offered)
+        own = audit_targets(offered, calibrated, prefer="traffic")
+        calibration = own[0].calibration
+        others = other_models(offered, calibrated, calibration, pinned=len(own))
+        start = since or self._ledger.audited_until(
+            offered.provider, offered.digests, simulated=self._simulated
+        )
         return self._issue(
             offered,
             "traffic",
             days,
-            targets=self._targets(offered, offered.profiles, prefer="traffic"),
+            targets=[as_target(each, offered) for each in (*own, *others)],
             samples=samples,
             min_coverage=min_coverage,
-            period=_period(since or _BEGINNING, until),
+            period=_period(start or _BEGINNING, until),
+            only_due=since is None,
+            calibration=calibration,
         )
 
     def request_reaudit(
@@ -209,7 +241,7 @@ class Auditor:
         """
         offered, found = self.open_offer(offer), self.verify(report or open_finding(self, offer))
         if order := found.request.inspection:
-            require_repaired(found, offered)
+            repaired_model(found, offered)
             same = [each for each in offered.profiles if scan_alike(each, order.profile)]
             if not same:
                 raise InputError(f"the offer lacks the report's profile ({order.profile})")
@@ -258,7 +290,7 @@ class Auditor:
             # An offer's first profile could be one that is never served.
             chosen = replayable_profiles(found)[0]
         else:
-            chosen = _choose(offered, profile or 1)
+            chosen = chosen_profile(offered, profile or 1)
         if scan is None:
             weights = (offered.provider, offered.model_digest)
             scanned = self._ledger.scanned(*weights, simulated=self._simulated)
@@ -271,21 +303,23 @@ class Auditor:
             replay=order or None,
         )
 
-    def receive(self, *files: PathLike) -> Received:
-        """Verifies and stores the reports that wait on the appliance, or else those in `files`."""
+    def receive(self, *files: PathLike, set_aside: bool = False) -> Received:
+        """Verifies and stores the reports that wait on the appliance, or else those in `files`.
+
+        With `set_aside`, a parcel that does not verify is moved from the appliance into the home's
+        folder `set-aside`. Its request stays unanswered.
+        """
         reports: dict[Path, VerifiedReport] = {}
 
         def store(bundle: Bundle) -> None:
-            verified = accept_bundle(bundle, self.policy, self.identity)
-            if verified.request.auditor != self.identity.card.key:
-                raise VerificationError("the report answers another auditor's request")
-            path = verified.save(self.home)
-            self._ledger.add_report(verified, path)
-            reports[path] = verified
+            reports.update([self._store(bundle)])
 
+        keep = self.home / "set-aside" if set_aside else None
         for file in files:
             store(Bundle.load(file))
-        collected = Collected([], []) if files else self._collect(store)
+        collected = (
+            Collected([], []) if files else self._collect(Collector(self.identity, store, keep))
+        )
         superseded = {each.earlier.bundle.report for each in reports.values() if each.earlier}
         current = {path: r for path, r in reports.items() if r.bundle.report not in superseded}
         return Received(current, collected.rejected, collected.unreachable)
@@ -297,18 +331,18 @@ class Auditor:
     def status(self) -> list[Standing]:
         return self._ledger.standings(datetime.now(UTC))
 
-    def _collect(self, store: Callable[[Bundle], None]) -> Collected:
+    def _collect(self, collector: Collector) -> Collected:
         """Not every appliance has both enclaves, so each is asked only if it can hold a report."""
         standings, now = self.status(), datetime.now(UTC)
         inspections = [each for each in standings if each.kind == "inspect"]
         if standings and len(inspections) == len(standings):
-            return collect_everywhere(self._inspection, self.identity, store)
-        logs = collect_everywhere(self._transport, self.identity, store)
+            return collector.everywhere(self._inspection)
+        logs = collector.everywhere(self._transport)
         awaited = any(not each.results for each in inspections)
         if not (awaited or any(now <= each.deadline for each in inspections)):
             return logs
         try:
-            weights = collect_everywhere(self._inspection, self.identity, store)
+            weights = collector.everywhere(self._inspection)
         except TransportError as error:
             weights = Collected([], [str(error)] if awaited else [])
         return Collected(logs.rejected + weights.rejected, logs.unreachable + weights.unreachable)
@@ -326,24 +360,34 @@ class Auditor:
             raise VerificationError("the offer names another provider than its signer")
         return offered
 
-    def _calibrated(
-        self, offer: Offer, without: Set[bytes] = frozenset()
-    ) -> list[tuple[str, Target]]:
-        return self._ledger.targets(
-            offer.provider, offer.model_digest, simulated=self._simulated, without=without
-        )
+    def _calibrated(self, offer: Offer, without: Set[bytes] = frozenset()) -> list[Calibrated]:
+        return self._ledger.calibrated(offer.provider, simulated=self._simulated, without=without)
 
-    def _targets(self, offer: Offer, profiles: Sequence[Profile], prefer: str) -> list[Target]:
-        """Per profile the newest baseline, if possible from prompts like those to be audited."""
-        ranked = sorted(self._calibrated(offer), key=lambda each: each[0] == prefer)
-        best = {target.profile.id: target for _, target in ranked}
-        targets = [best[profile.id] for profile in profiles if profile.id in best]
-        if not targets:
-            raise InputError(
-                "the ledger has no undisputed baseline for this model and profile; request a "
-                "calibration, and run `sentinel auditor receive` once it is answered"
+    def _refill_ledger(self) -> None:
+        """The home's requests and reports are signed, so they can stand in for a lost ledger."""
+        requests = sorted(self.home.glob("requests/*.json"))
+        reports = sorted(self.home.glob("reports/*.report.json"))
+        if requests or reports:
+            logger.warning(
+                "the ledger %s was lost; making it again from the home's files", FILE_NAME
             )
-        return targets
+        for path in (*requests, *reports):
+            try:
+                if path in requests:
+                    signed = Signed.load(path)
+                    self._ledger.add_request(open_request(signed, [self.identity.card.key]), signed)
+                else:
+                    self._store(Bundle.load(path))
+            except SentinelError as error:
+                logger.warning("%s is left out: %s", path, error)
+
+    def _store(self, bundle: Bundle) -> tuple[Path, VerifiedReport]:
+        verified = accept_bundle(bundle, self.policy, self.identity)
+        if verified.request.auditor != self.identity.card.key:
+            raise VerificationError("the report answers another auditor's request")
+        path = verified.save(self.home)
+        self._ledger.add_report(verified, path)
+        return path, verified
 
     def _issue(self, offer: Offer, kind: RequestKind, days: float, **fields: Any) -> Issued:
         if not 0 < days <= 3650:
@@ -374,15 +418,6 @@ class Auditor:
         path = self.home / "requests" / f"{request.name}.json"
         write_atomically(path, signed.to_file())
         return Issued(request, path)
-
-
-def _choose(offer: Offer, number: int | None) -> Profile:
-    if number is None and len(offer.profiles) == 1:
-        return offer.profiles[0]
-    if number is not None and 1 <= number <= len(offer.profiles):
-        return offer.profiles[number - 1]
-    listing = "; ".join(f"({i}) {profile}" for i, profile in enumerate(offer.profiles, start=1))
-    raise InputError(f"choose one of the offer's profiles with --profile: {listing}")
 
 
 def _period(since: datetime, until: datetime | None) -> dict[str, datetime]:

@@ -2,23 +2,23 @@
 
 import sqlite3
 from collections import defaultdict
-from collections.abc import Set
-from datetime import UTC, datetime
+from collections.abc import Collection, Set
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from auditor_client.standing import (
     Standing,
-    State,
     StoredAnswer,
-    close_findings,
-    decisive_answers,
-    disprove,
+    StoredRequest,
+    standings_of,
 )
-from sentinel_core.client.database import Database
-from sentinel_core.documents.report import Audit, Calibration, outcome_of
-from sentinel_core.documents.request import Request, Target
+from sentinel_core.client.database import Database, time_text
+from sentinel_core.documents.model import ModelParts
+from sentinel_core.documents.report import Audit, Calibration, new_baselines, outcome_of
+from sentinel_core.documents.request import PromptSource, Request, Target
 from sentinel_core.documents.signing import Signed
 from sentinel_core.encoding import decode, encode
 from sentinel_core.logs.profile import Profile
@@ -39,13 +39,47 @@ CREATE TABLE reports (
 CREATE TABLE suspect (provider TEXT NOT NULL, prompt BLOB NOT NULL, PRIMARY KEY (provider, prompt));
 CREATE INDEX reports_by_request ON reports (request)
 """
-_MIGRATIONS = (_VERSION_1,)
+_VERSION_2 = """
+ALTER TABLE requests ADD COLUMN fault TEXT;
+ALTER TABLE reports ADD COLUMN covered INTEGER NOT NULL DEFAULT 1;
+ALTER TABLE reports ADD COLUMN awaits INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE reports ADD COLUMN faults TEXT;
+UPDATE reports SET covered = 0 WHERE reason = 'low_coverage';
+UPDATE reports SET awaits = 1 WHERE reason = 'awaiting_confirmation';
+CREATE TABLE added (
+    baseline TEXT PRIMARY KEY, request TEXT NOT NULL REFERENCES requests,
+    calibration TEXT NOT NULL, simulated INTEGER NOT NULL, target BLOB NOT NULL
+);
+CREATE TABLE drifted (baseline TEXT PRIMARY KEY)
+"""
+_MIGRATIONS = (_VERSION_1, _VERSION_2)
+FILE_NAME = "auditor.sqlite"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibrated:
+    """A baseline that the auditor can pin, and the request for the `calibration` behind it.
+
+    One that `was_added` is of a model that turned up in an audit of traffic.
+    """
+
+    target: Target
+    model: ModelParts
+    source: PromptSource
+    calibration: str
+    drifted: bool
+    was_added: bool = False
 
 
 class AuditorLedger:
+    """The file auditor.sqlite in an auditor's home."""
+
     def __init__(self, home: Path) -> None:
         self._home = home
-        self._database = Database(home / "auditor.sqlite", _MIGRATIONS)
+        self._database = Database(home / FILE_NAME, _MIGRATIONS)
+
+    def is_empty(self) -> bool:
+        return not self._database.execute("SELECT 1 FROM requests LIMIT 1")
 
     def add_request(self, request: Request, signed: Signed) -> None:
         with self._database.transaction() as connection:
@@ -59,6 +93,8 @@ class AuditorLedger:
             for each in filter(None, (verified.earlier, verified)):
                 _insert_report(connection, each, name)
             request, result = verified.request, verified.report.result
+            if isinstance(result, Audit):
+                _insert_baseline_news(connection, verified)
             if request.trials and isinstance(result, Audit) and result.verdict == "suspect":
                 # Flags that await confirmation are entered when that report comes.
                 settled = set(result.findings()) - set(result.with_confirmation("awaited"))
@@ -68,28 +104,54 @@ class AuditorLedger:
                     [(request.provider, prompt) for prompt in prompts - {b""}],
                 )
 
-    def targets(
-        self, provider: str, model: str, *, simulated: bool, without: Set[bytes] = frozenset()
-    ) -> list[tuple[str, Target]]:
-        """The calibrated targets with their prompt sources, oldest first.
+    def calibrated(
+        self, provider: str, *, simulated: bool, without: Set[bytes] = frozenset()
+    ) -> list[Calibrated]:
+        """The baselines of all of a provider's models, oldest first.
 
         Leaves out those in conflict, and those calibrated on one of the prompts `without`.
         """
-        rows = self._database.execute(
-            """SELECT signed, min(baseline) FROM requests
+        drifted = {name for (name,) in self._database.execute("SELECT baseline FROM drifted")}
+        found: list[tuple[str, Calibrated]] = []
+        for digest, issued, data, baselines in self._database.execute(
+            """SELECT requests.digest, issued, signed, min(baseline) FROM requests
             JOIN reports ON reports.request = requests.digest
-            WHERE kind = 'calibrate' AND provider = ? AND model = ? AND simulated = ?
-            GROUP BY requests.digest HAVING count(DISTINCT result) = 1 ORDER BY issued""",
+            WHERE kind = 'calibrate' AND provider = ? AND simulated = ?
+            GROUP BY requests.digest HAVING count(DISTINCT result) = 1""",
             provider,
-            model,
             simulated,
-        )
-        found = []
-        for data, baseline in rows:
+        ):
             request = _stored_request(data)
-            if without.isdisjoint(trial.prompt_bytes() for trial in request.trials):
-                found.append((str(request.source), replace(request.targets[0], baseline=baseline)))
-        return found
+            if without and not without.isdisjoint(each.prompt_bytes() for each in request.trials):
+                continue
+            for target, name in zip(request.targets, baselines.split(), strict=True):
+                entry = Calibrated(
+                    target=replace(target, baseline=name),
+                    model=request.model_of(target),
+                    source=request.source,
+                    calibration=digest,
+                    drifted=name in drifted,
+                )
+                found.append((issued, entry))
+        sources = {each.calibration: each.source for _, each in found}
+        for issued, calibration, data in self._database.execute(
+            """SELECT issued, calibration, target FROM added JOIN requests ON request = digest
+            WHERE provider = ? AND simulated = ?""",
+            provider,
+            simulated,
+        ):
+            target = decode(data, Target, "the ledger")
+            if target.model and calibration in sources:
+                entry = Calibrated(
+                    target=target,
+                    model=target.model,
+                    source=sources[calibration],
+                    calibration=calibration,
+                    drifted=target.baseline in drifted,
+                    was_added=True,
+                )
+                found.append((issued, entry))
+        return [entry for _, entry in sorted(found, key=lambda each: each[0])]
 
     def suspect_prompts(self, provider: str) -> set[bytes]:
         """The auditor's own prompts that were confirmed, or stand behind a `suspect` count."""
@@ -104,70 +166,61 @@ class AuditorLedger:
         orders = (_stored_request(data).inspection for (data,) in rows)
         return [order.profile for order in orders if order]
 
-    def audited_until(self, provider: str, model: str) -> datetime | None:
-        """Where the answered periods of traffic end or first have a gap.
+    def audited_until(
+        self, provider: str, models: Collection[str], *, simulated: bool
+    ) -> datetime | None:
+        """Where the checked periods of traffic end or first have a gap.
 
-        A model without any takes over from the provider's earlier models. A disproved audit
-        is a gap.
+        A model without any takes over from the provider's earlier models. An audit is a gap if it
+        checked too little, was disproved, or was simulated although the policy wants hardware.
         """
         rows = self._database.execute(
-            """SELECT model, since, until FROM requests WHERE kind = 'traffic' AND provider = ?
-            AND digest IN (SELECT request FROM reports) AND digest NOT IN (
-                SELECT replays FROM requests JOIN reports ON reports.request = requests.digest
-                WHERE reason = 'replay_mismatch'
-            ) ORDER BY since""",
+            """SELECT model, since, until, max(covered AND (? OR NOT simulated))
+                AND requests.digest NOT IN (
+                    SELECT replays FROM requests JOIN reports ON reports.request = requests.digest
+                    WHERE reason = 'replay_mismatch'
+                )
+            FROM requests JOIN reports ON reports.request = requests.digest
+            WHERE kind = 'traffic' AND provider = ? GROUP BY requests.digest ORDER BY since""",
+            simulated,
             provider,
         )
-        end = None
-        for _, since, until in [row for row in rows if row[0] == model] or rows:
-            if end is None or since <= end:
-                end = max(end or until, until)
-        return datetime.fromisoformat(end) if end else None
+        rows = [row for row in rows if row[0] in models] or rows
+        if not rows:
+            return None
+        end = rows[0][1]
+        for _, since, until, checked in rows:
+            if checked and since <= end:
+                end = max(end, until)
+        return datetime.fromisoformat(end)
 
     def standings(self, now: datetime) -> list[Standing]:
-        requests = self._database.execute(
-            "SELECT digest, name, kind, provider, model, deadline, reaudits, replays "
-            "FROM requests ORDER BY issued"
-        )
         answers: defaultdict[str, list[StoredAnswer]] = defaultdict(list)
         for request, *answer in self._database.execute(
-            """SELECT request, stage, outcome, max(simulated), min(file), result, reason
-            FROM reports GROUP BY request, stage, result ORDER BY min(received)"""
+            """SELECT request, stage, outcome, max(simulated), min(file), result, reason, awaits,
+            faults FROM reports GROUP BY request, stage, result ORDER BY min(received)"""
         ):
             answers[request].append(StoredAnswer(*answer))
+        requests = self._database.execute(
+            "SELECT digest, name, kind, provider, model, deadline, reaudits, replays, fault "
+            "FROM requests ORDER BY issued"
+        )
+        return standings_of([StoredRequest(*row) for row in requests], answers, self._home, now)
 
-        standings = {}
-        for digest, name, kind, provider, model, due, reaudits, replays in requests:
-            deadline, decisive = datetime.fromisoformat(due), decisive_answers(answers[digest])
-            state: State = "overdue" if now > deadline else "open"
-            if decisive:
-                state = "conflict" if len(decisive) > 1 else decisive[0].outcome
-            standings[digest] = Standing(
-                request=name,
-                digest=digest,
-                follows=reaudits or replays,
-                kind=kind,
-                provider=provider,
-                model_digest=model,
-                deadline=deadline,
-                state=state,
-                simulated=any(answer.simulated for answer in decisive),
-                results=[answer.outcome for answer in decisive],
-                result_digests=[answer.result for answer in decisive],
-                reports=[self._home / answer.file for answer in decisive],
-            )
-        reaudited = {digest: reaudits for digest, *_, reaudits, _ in requests if reaudits}
-        for digest, *_, replays in requests:
-            if replays in standings:
-                disprove(standings, replays, answers[digest])
-        close_findings(standings, reaudited)
-        return list(standings.values())
+
+def _insert_baseline_news(connection: sqlite3.Connection, verified: VerifiedReport) -> None:
+    audit, report = verified.audit, verified.report
+    origin = (report.request_digest, verified.request.calibration, report.simulated)
+    added = [(each.baseline, *origin, encode(each)) for each in audit.added]
+    connection.executemany("INSERT OR IGNORE INTO added VALUES (?, ?, ?, ?, ?)", added)
+    drifted = [(each.baseline,) for each in audit.count_tests if each.outcome == "drift"]
+    connection.executemany("INSERT OR IGNORE INTO drifted VALUES (?)", drifted)
 
 
 def _insert_report(connection: sqlite3.Connection, verified: VerifiedReport, file: str) -> None:
     report, result = verified.report, verified.report.result
     connection.execute(
-        "INSERT OR IGNORE INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT OR IGNORE INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         (
             verified.bundle.report.digest,
             report.request_digest,
@@ -175,11 +228,16 @@ def _insert_report(connection: sqlite3.Connection, verified: VerifiedReport, fil
             report.result_digest,
             outcome_of(result),
             None if isinstance(result, Calibration) else result.reason,
-            result.baseline if isinstance(result, Calibration) else None,
+            " ".join(new_baselines(result)) if isinstance(result, Calibration) else None,
             report.simulated,
-            _text(verified.verified_as_of),
+            time_text(verified.verified_as_of),
             file,
             encode(verified.bundle),
+            not isinstance(result, Audit) or result.coverage >= verified.request.min_coverage,
+            isinstance(result, Audit)
+            and bool(result.with_confirmation("awaited"))
+            and not verified.earlier,
+            " ".join(each.digest for each in verified.faulty_models),
         ),
     )
 
@@ -193,25 +251,21 @@ def _insert_request(connection: sqlite3.Connection, request: Request, signed: Si
     order = request.inspection
     repairs = order.repairs if order else None
     connection.execute(
-        "INSERT OR IGNORE INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT OR IGNORE INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         (
             signed.digest,
             request.name,
             request.kind,
             request.provider,
             request.model_digest,
-            _text(request.issued),
-            _text(request.deadline),
-            _text(request.period.since) if request.period else None,
-            _text(request.period.until) if request.period else None,
+            time_text(request.issued),
+            time_text(request.deadline),
+            time_text(request.period.since) if request.period else None,
+            time_text(request.period.until) if request.period else None,
             request.finding.request_digest if request.finding else repairs,
             order.replay.request_digest if order and order.replay else None,
             bool(order and order.scan),
             encode(signed),
+            request.finding.fault if request.finding else None,
         ),
     )
-
-
-def _text(moment: datetime) -> str:
-    """Sorts as time does."""
-    return moment.astimezone(UTC).isoformat(timespec="microseconds")

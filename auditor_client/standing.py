@@ -1,6 +1,8 @@
 """Where each request stands, and the rules by which later reports close or disprove it."""
 
 import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -25,7 +27,8 @@ class Standing:
 
     A `suspect` audit is `closed` once a re-audit of repaired weights, `closed_by`, is clean.
     An audit is `disproved` once a replay has shown that its logs do not follow from the weights.
-    `follows` is the digest of the request that this one re-audits or replays.
+    `follows` is the digest of the request that this one re-audits or replays. `faults` are the
+    digests of the models that a finding is about.
     """
 
     request: str
@@ -41,6 +44,21 @@ class Standing:
     result_digests: list[str]
     reports: list[Path]
     closed_by: str | None = None
+    faults: list[str] = dataclasses.field(default_factory=list)
+
+
+class StoredRequest(NamedTuple):
+    """A request as the ledger lists it. A re-audit has the `fault` that it is about."""
+
+    digest: str
+    name: str
+    kind: str
+    provider: str
+    model: str
+    deadline: str
+    reaudits: str | None
+    replays: str | None
+    fault: str | None
 
 
 class StoredAnswer(NamedTuple):
@@ -52,16 +70,74 @@ class StoredAnswer(NamedTuple):
     file: str
     result: str
     reason: str | None
+    awaits: bool
+    # Digests with spaces between them. Format 1 has None, which stands for the request's model.
+    faults: str | None
 
 
-def decisive_answers(answers: list[StoredAnswer]) -> list[StoredAnswer]:
+def standings_of(
+    requests: Sequence[StoredRequest],
+    answers: Mapping[str, list[StoredAnswer]],
+    home: Path,
+    now: datetime,
+) -> list[Standing]:
+    """Where each request stands at this time, in the order given."""
+    standings = {
+        each.digest: _standing(each, _decisive(answers.get(each.digest, [])), home, now)
+        for each in requests
+    }
+    for each in requests:
+        if each.replays in standings:
+            _disprove(standings, str(each.replays), answers.get(each.digest, []))
+    attempts = defaultdict(list)
+    for each in requests:
+        if each.reaudits:
+            attempts[each.reaudits].append(each)
+    for finding, reaudits in attempts.items():
+        _close(standings, finding, reaudits)
+    return list(standings.values())
+
+
+def _standing(
+    request: StoredRequest, decisive: Sequence[StoredAnswer], home: Path, now: datetime
+) -> Standing:
+    deadline = datetime.fromisoformat(request.deadline)
+    state: State = "open"
+    if decisive:
+        state = "conflict" if len(decisive) > 1 else decisive[0].outcome
+    # A host could drop just the confirmation that says `suspect`.
+    if now > deadline and (not decisive or (state == "incomplete" and decisive[0].awaits)):
+        state = "overdue"
+    faults = [
+        request.model if each.faults is None else each.faults
+        for each in decisive
+        if each.outcome == "suspect"
+    ]
+    return Standing(
+        request=request.name,
+        digest=request.digest,
+        follows=request.reaudits or request.replays,
+        kind=request.kind,
+        provider=request.provider,
+        model_digest=request.model,
+        deadline=deadline,
+        state=state,
+        simulated=any(answer.simulated for answer in decisive),
+        results=[answer.outcome for answer in decisive],
+        result_digests=[answer.result for answer in decisive],
+        reports=[home / answer.file for answer in decisive],
+        faults=list(dict.fromkeys(" ".join(faults).split())),
+    )
+
+
+def _decisive(answers: list[StoredAnswer]) -> list[StoredAnswer]:
     """A confirmation supersedes its audit, but hides no conflict among the audit's reports."""
     audits = [answer for answer in answers if answer.stage == 0]
     confirmations = [answer for answer in answers if answer.stage == 1]
     return confirmations if confirmations and len(audits) == 1 else audits
 
 
-def disprove(standings: dict[str, Standing], audit: str, replays: list[StoredAnswer]) -> None:
+def _disprove(standings: dict[str, Standing], audit: str, replays: list[StoredAnswer]) -> None:
     """A finding stands, since nobody forges logs to be found out."""
     standing = standings[audit]
     if standing.state in ("clean", "incomplete") and any(
@@ -71,25 +147,28 @@ def disprove(standings: dict[str, Standing], audit: str, replays: list[StoredAns
         standings[audit] = dataclasses.replace(standing, state="disproved")
 
 
-def close_findings(standings: dict[str, Standing], reaudited: dict[str, str]) -> None:
-    """Closes a finding, and with it the failed repairs that came before the one that worked."""
-    for digest, finding in reaudited.items():
-        repair = standings[digest]
-        attempts = [other for other, found in reaudited.items() if found == finding]
-        # The same weights must not have failed another re-audit.
-        failed = {standings[a].model_digest for a in attempts if "suspect" in standings[a].results}
-        if repair.state != "clean" or repair.model_digest in failed:
-            continue
-        for other in (finding, *attempts):
-            standing = standings.get(other)
-            if (
-                standing
-                and standing.state == "suspect"
-                and _may_overrule(repair.simulated, standing)
-            ):
-                standings[other] = dataclasses.replace(
-                    standing, state="closed", closed_by=repair.request
-                )
+def _close(standings: dict[str, Standing], finding: str, reaudits: Sequence[StoredRequest]) -> None:
+    """Closes a finding once each of its models is repaired, and with it the failed repairs."""
+    tried = [standings[each.digest] for each in reaudits]
+    # The same weights must not have failed another re-audit.
+    failed = {each.model_digest for each in tried if "suspect" in each.results}
+    repairs = [
+        (request.fault, repair)
+        for request, repair in zip(reaudits, tried, strict=True)
+        if repair.state == "clean" and repair.model_digest not in failed
+    ]
+    faults = set(standings[finding].faults) if finding in standings else set()
+    for standing in filter(None, (standings.get(finding), *tried)):
+        valid = [(f, each) for f, each in repairs if _may_overrule(each.simulated, standing)]
+        # Only a finding about one model has re-audits that name no fault.
+        cleared = {fault for fault, _ in valid}
+        if (
+            standing.state == "suspect"
+            and valid
+            and (faults <= cleared or (None in cleared and len(faults) <= 1))
+        ):
+            closed = dataclasses.replace(standing, state="closed", closed_by=valid[-1][1].request)
+            standings[standing.digest] = closed
 
 
 def _may_overrule(simulated: bool, standing: Standing) -> bool:

@@ -1,8 +1,15 @@
-"""The enclave's side of both calls, as generators from frames to frames. No sockets here."""
+"""The enclave's side of both calls, as generators from frames to frames. No sockets here.
+
+An exchange has these steps:
+1. Greet the provider with the enclave's evidence and a key for this stream alone.
+2. Admit the request, if its auditor and its provider have both signed it for this stream.
+3. Do the work on the encrypted stream.
+4. Store the auditor's copy of the report, and only then give the provider its own.
+"""
 
 import logging
 import secrets
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from typing import TypeVar
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -12,7 +19,7 @@ from enclave.work import Answered, Session, WorkFactory
 from sentinel_core.crypto import cipher, hpke, stream
 from sentinel_core.documents.bundle import Bundle
 from sentinel_core.documents.evidence import SimulatedEvidence
-from sentinel_core.documents.handshake import NONCE_BYTES, Claim, Consent, Invitation
+from sentinel_core.documents.handshake import NONCE_BYTES, Claim, Consent, Invitation, refusal_proof
 from sentinel_core.documents.identity import public_key
 from sentinel_core.documents.report import Report
 from sentinel_core.documents.request import open_request
@@ -24,10 +31,12 @@ from sentinel_core.v1 import enclave_pb2 as wire
 logger = logging.getLogger("enclave")
 Reply = TypeVar("Reply", wire.ExchangeResponse, wire.CollectResponse)
 Replies = Generator[Reply, None, None]
+# Is told the key of the party that a stream has proved to be from.
+OnTenant = Callable[[str], None]
 
 
 class Enclave:
-    """`admitted` holds the parties' keys. It protects availability only: the host chooses it."""
+    """Serves the parties whose keys are `admitted`. The host picks them, so that proves nothing."""
 
     def __init__(self, runtime: Runtime, admitted: Collection[str], work: WorkFactory) -> None:
         self._runtime = runtime
@@ -40,13 +49,19 @@ class Enclave:
     def simulated(self) -> bool:
         return isinstance(self.evidence, SimulatedEvidence)
 
-    def exchange(self, frames: Iterator[wire.ExchangeRequest]) -> Replies[wire.ExchangeResponse]:
-        return _ending_in_refusal(self._exchange(frames), wire.ExchangeResponse)
+    def exchange(
+        self, frames: Iterator[wire.ExchangeRequest], on_tenant: OnTenant = lambda _: None
+    ) -> Replies[wire.ExchangeResponse]:
+        return _ending_in_refusal(self._exchange(frames, on_tenant), wire.ExchangeResponse)
 
-    def collect(self, frames: Iterator[wire.CollectRequest]) -> Replies[wire.CollectResponse]:
-        return _ending_in_refusal(self._collect(frames), wire.CollectResponse)
+    def collect(
+        self, frames: Iterator[wire.CollectRequest], on_tenant: OnTenant = lambda _: None
+    ) -> Replies[wire.CollectResponse]:
+        return _ending_in_refusal(self._collect(frames, on_tenant), wire.CollectResponse)
 
-    def _exchange(self, frames: Iterator[wire.ExchangeRequest]) -> Replies[wire.ExchangeResponse]:
+    def _exchange(
+        self, frames: Iterator[wire.ExchangeRequest], on_tenant: OnTenant
+    ) -> Replies[wire.ExchangeResponse]:
         nonce = _content(next(frames, None), "hello")
         if len(nonce) != NONCE_BYTES:
             raise InputError(f"the nonce must be {NONCE_BYTES} bytes")
@@ -68,11 +83,18 @@ class Enclave:
             "the opening is not for this stream's key: it was replayed or altered",
         )
         session = self._admit(cipher.parse(wire.Opening, opening), invitation)
+        on_tenant(session.request.provider)
         work = self._work(session, self._runtime)
         yield wire.ExchangeResponse(ready=work.ready)
 
         reader = cipher.Reader(stream.from_frames(session.stream_key, frames))
-        answered = work.answer(reader)
+        try:
+            answered = work.answer(reader)
+        except SentinelError as error:
+            # No report exists yet. The proof lets the provider not count these logs as used.
+            proof = refusal_proof(session.stream_key, error.code)
+            yield _refusal(error, wire.ExchangeResponse(refusal_proof=proof))
+            return
         outcome = wire.Outcome(bundle=self._release(session, answered), private=answered.private)
         pieces = cipher.encrypt(session.stream_key, cipher.OUTCOME, [outcome.SerializeToString()])
         yield wire.ExchangeResponse(outcome=b"".join(pieces))
@@ -134,10 +156,13 @@ class Enclave:
         logger.info("answered %s", request.name)
         return bundle
 
-    def _collect(self, frames: Iterator[wire.CollectRequest]) -> Replies[wire.CollectResponse]:
+    def _collect(
+        self, frames: Iterator[wire.CollectRequest], on_tenant: OnTenant
+    ) -> Replies[wire.CollectResponse]:
         nonce = secrets.token_bytes(NONCE_BYTES)
         yield wire.CollectResponse(nonce=nonce)
         auditor, _ = self._claim(next(frames, None), nonce)
+        on_tenant(auditor)
         for parcel in self._runtime.outbox.parcels(auditor):
             yield wire.CollectResponse(parcel=parcel)
         yield wire.CollectResponse(end=True)
@@ -164,12 +189,17 @@ def _content(frame: wire.ExchangeRequest | None, step: str) -> bytes:
     return content
 
 
+def _refusal(error: SentinelError, reply: Reply) -> Reply:
+    logger.warning("refused: %s", error)
+    reply.refusal, reply.refusal_code = str(error), error.code
+    return reply
+
+
 def _ending_in_refusal(replies: Replies[Reply], reply: type[Reply]) -> Replies[Reply]:
     try:
         yield from replies
     except SentinelError as error:
-        logger.warning("refused: %s", error)
-        yield reply(refusal=str(error), refusal_code=error.code)
+        yield _refusal(error, reply())
     except OSError as error:
         logger.error("storage failed: %s", error.strerror)
         yield reply(refusal=f"its storage failed: {error.strerror}", refusal_code="storage")

@@ -2,6 +2,7 @@
 
 from provider_client.agent import watch, watch_once
 from provider_client.noise_guard import TriggeredNoiseError, guard
+from provider_client.offering import digest_of_model
 from provider_client.plots.plot import plot_curves
 from provider_client.provider import Provider
 from provider_client.repair.finding import locate_triggers
@@ -9,16 +10,20 @@ from provider_client.repair.run import detox_model
 from provider_client.requests.context import Answer
 from provider_client.requests.pending import latest_finding, waiting_request
 from provider_client.scan import scan_model
+from provider_client.spool.log_writer import LogWriter
 from provider_client.spool.store import Spool
-from provider_client.spool.writer import capture
+from provider_client.spool.writer import attach_text, capture
 
 __all__ = [
     "Answer",
+    "LogWriter",
     "Provider",
     "Spool",
     "TriggeredNoiseError",
+    "attach_text",
     "capture",
     "detox_model",
+    "digest_of_model",
     "guard",
     "latest_finding",
     "locate_triggers",

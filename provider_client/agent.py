@@ -9,8 +9,9 @@ from provider_client.ledger import RepairEnding
 from provider_client.locking import exclusively
 from provider_client.provider import Provider
 from provider_client.repair.run import detox_model
+from provider_client.requests.pending import require_whole_ledger
 from sentinel_core.documents.bundle import Bundle
-from sentinel_core.errors import DamagedFileError, SentinelError
+from sentinel_core.errors import SentinelError
 
 logger = logging.getLogger("provider_client")
 
@@ -39,6 +40,7 @@ def watch_once(
     """
     ledger, announced = provider.ledger, []
     with exclusively(provider.home, "watch"):
+        require_whole_ledger(provider)
         for digest in ledger.unrepaired():
             if stored := ledger.answer(digest):
                 _repair(provider, digest, stored[0], options)
@@ -59,9 +61,7 @@ def _repair(provider: Provider, digest: str, bundle: Bundle, options: dict[str, 
         return
     try:
         detox_model(provider, answer.path, announced=False, **options)
-    except (DamagedFileError, OSError) as error:
-        logger.warning("%s; it will be tried again", error)
-    except SentinelError as error:
+    except (SentinelError, OSError) as error:
         # Unless someone has repaired it by hand meanwhile.
         if provider.ledger.repair_ending(digest) is None:
             failed = RepairEnding(

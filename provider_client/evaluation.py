@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from enclave.audit.calibration import calibrate, prompt_group
+from enclave.audit.calibration import calibrate
+from enclave.audit.intake import prompt_group
 from enclave.detectors.base import Floats
 from enclave.detectors.registry import make_detector
 from sentinel_core.client.trajectory_file import TrajectoryFile

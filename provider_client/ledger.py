@@ -2,19 +2,23 @@
 
 import hmac
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
+from datetime import UTC, datetime
 from pathlib import Path
+from sqlite3 import Connection
 
-from sentinel_core.client.database import Database
+from sentinel_core.client.database import Database, time_text
 from sentinel_core.crypto import cipher
 from sentinel_core.documents.bundle import Bundle
 from sentinel_core.documents.identity import Identity
-from sentinel_core.documents.report import Calibration, calls_for_repair
-from sentinel_core.documents.request import Offer, Request
+from sentinel_core.documents.model import Parent
+from sentinel_core.documents.report import Audit, calls_for_repair
+from sentinel_core.documents.request import Offer, Target
 from sentinel_core.documents.scan import ReversedTrigger
-from sentinel_core.encoding import Count, Record, decode, encode
+from sentinel_core.encoding import Count, Record, decode, encode, sha256
 from sentinel_core.errors import DamagedFileError
+from sentinel_core.logs.profile import Profile
 from sentinel_core.logs.prompt import commitment, prompt_texts
 from sentinel_core.verify.report import VerifiedReport
 
@@ -38,7 +42,16 @@ CREATE TABLE answers (
 CREATE TABLE triggers (model TEXT PRIMARY KEY, encrypted BLOB NOT NULL);
 CREATE TABLE repairs (request TEXT PRIMARY KEY, ending BLOB NOT NULL, announced INTEGER NOT NULL)
 """
-_MIGRATIONS = (_VERSION_1,)
+_VERSION_2 = """
+CREATE TABLE offers (model TEXT PRIMARY KEY, offer BLOB NOT NULL, encrypted_words BLOB NOT NULL);
+CREATE TABLE refusals (request TEXT PRIMARY KEY, time TEXT NOT NULL);
+CREATE INDEX uses_by_request ON uses (request);
+ALTER TABLE baselines ADD COLUMN drifted INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE baselines ADD COLUMN usable_from TEXT;
+ALTER TABLE answers ADD COLUMN until TEXT
+"""
+_MIGRATIONS = (_VERSION_1, _VERSION_2)
+_SAME_SUBJECT = "auditor = ? AND model = ? AND profile = ? AND simulated = ?"
 
 
 class Flagged(Record, frozen=True):
@@ -60,6 +73,8 @@ class Flagged(Record, frozen=True):
 
 @dataclass(frozen=True)
 class ModelLocation:
+    """Where a model was loaded from, and how."""
+
     location: str
     dtype: str
     lora: str | None = None
@@ -80,6 +95,8 @@ class RepairEnding(Record, frozen=True, kw_only=True):
 
 
 class ProviderLedger:
+    """The file provider.sqlite in a provider's home."""
+
     def __init__(self, home: Path, identity: Identity) -> None:
         self._database = Database(home / "provider.sqlite", _MIGRATIONS)
         self._key = identity.derive("ledger")
@@ -95,24 +112,52 @@ class ProviderLedger:
         rows = self._database.execute(query, digest)
         return ModelLocation(*rows[0]) if rows else None
 
-    def remember_offer(self, offer: Offer) -> None:
-        for profile in offer.profiles:
-            self._database.execute(
-                "INSERT OR IGNORE INTO offered VALUES (?, ?)", offer.model_digest, profile.digest
+    def remember_offer(self, offer: Offer, trigger_words: Sequence[str] = ()) -> None:
+        keys = [offer_key(profile) for profile in offer.profiles]
+        if offer.probe:
+            keys.append(offer_key(offer.probe, offer.parent))
+        words = self._encrypt(encode(trigger_words), f"trigger words of {offer.model_digest}")
+        with self._database.transaction() as connection:
+            rows = [(digest, key) for digest in offer.digests for key in keys]
+            connection.executemany("INSERT OR IGNORE INTO offered VALUES (?, ?)", rows)
+            connection.execute(
+                "INSERT OR REPLACE INTO offers VALUES (?, ?, ?)",
+                (offer.model_digest, encode(offer), words),
             )
 
+    def offer(self, model: str) -> Offer | None:
+        """The latest offer of this model."""
+        rows = self._database.execute("SELECT offer FROM offers WHERE model = ?", model)
+        return decode(rows[0][0], Offer, "the ledger's offer") if rows else None
+
+    def trigger_words(self, model: str) -> tuple[str, ...]:
+        """Those that the latest offer of this model declares."""
+        query = "SELECT encrypted_words FROM offers WHERE model = ?"
+        for (encrypted,) in self._database.execute(query, model):
+            data = self._decrypt(encrypted, f"trigger words of {model}")
+            return decode(data, tuple[str, ...], "the ledger's trigger words")
+        return ()
+
     def offered_profiles(self, model: str) -> set[str]:
+        """The `offer_key` of everything that this model was offered with."""
         rows = self._database.execute("SELECT profile FROM offered WHERE model = ?", model)
         return {profile for (profile,) in rows}
 
-    def baselines(self, request: Request, profile: str, *, simulated: bool) -> dict[str, str]:
-        """The id and prompt source of each baseline of this request's auditor and model."""
+    def baselines(
+        self, auditor: str, model: str, profile: str, *, simulated: bool
+    ) -> dict[str, tuple[str, bool]]:
+        """By its id, each such baseline's source of prompts and whether it has drifted."""
+        query = f"SELECT id, source, drifted FROM baselines WHERE {_SAME_SUBJECT}"
+        rows = self._database.execute(query, auditor, model, profile, simulated)
+        return {name: (source, bool(drifted)) for name, source, drifted in rows}
+
+    def usable_from(self, baselines: Sequence[str]) -> datetime | None:
+        """Where the traffic ends that was audited before these baselines replaced drifted ones."""
         query = (
-            "SELECT id, source FROM baselines "
-            "WHERE auditor = ? AND model = ? AND profile = ? AND simulated = ?"
+            "SELECT max(usable_from) FROM baselines WHERE id IN (SELECT value FROM json_each(?))"
         )
-        values = (request.auditor, request.model_digest, profile, simulated)
-        return dict(self._database.execute(query, *values))
+        [(start,)] = self._database.execute(query, encode(baselines).decode())
+        return datetime.fromisoformat(start) if start else None
 
     def recovery_copy(self, baseline: str) -> bytes:
         rows = self._database.execute("SELECT encrypted FROM baselines WHERE id = ?", baseline)
@@ -126,48 +171,84 @@ class ProviderLedger:
         With `keep`, the request's uses are entered if they are allowed: in the same transaction,
         so that two requests cannot both slip under the limit.
         """
-        uses = Counter(hmac.digest(self._use_key, encode(each), "sha256")[:16] for each in samples)
-        query = "SELECT total(uses) FROM uses WHERE sample = ? AND request != ?"
+        uses = Counter(map(self._use_name, samples))
         with self._database.transaction() as connection:
-            totals = (
-                count + int(connection.execute(query, (sample, digest)).fetchone()[0])
-                for sample, count in uses.items()
-            )
+            totals = (n + _uses(connection, sample, digest) for sample, n in uses.items())
             most = max(totals, default=0)
             if keep and most <= allowed:
                 rows = [(sample, digest, count) for sample, count in uses.items()]
                 connection.executemany("INSERT OR IGNORE INTO uses VALUES (?, ?, ?)", rows)
         return most
 
+    def uses(self, digest: str, samples: Iterable[object]) -> list[int]:
+        """How often other requests than this one have used each sample."""
+        with self._database.transaction() as connection:
+            return [_uses(connection, self._use_name(each), digest) for each in samples]
+
+    def has_uses(self, digest: str) -> bool:
+        return bool(self._database.execute("SELECT 1 FROM uses WHERE request = ? LIMIT 1", digest))
+
+    def forget_uses(self, digest: str) -> None:
+        """For a request of which the enclave has provably made no report."""
+        self._database.execute("DELETE FROM uses WHERE request = ?", digest)
+
+    def note_refusal(self, digest: str) -> None:
+        now = time_text(datetime.now(UTC))
+        self._database.execute("INSERT OR REPLACE INTO refusals VALUES (?, ?)", digest, now)
+
+    def refusals(self) -> dict[str, datetime]:
+        """When each request that could not be answered was last tried."""
+        rows = self._database.execute("SELECT request, time FROM refusals")
+        return {digest: datetime.fromisoformat(time) for digest, time in rows}
+
     def store_answer(
-        self, verified: VerifiedReport, flagged: Iterable[Flagged], baseline: bytes
+        self, verified: VerifiedReport, flagged: Iterable[Flagged], baselines: Sequence[bytes] = ()
     ) -> None:
+        """Enters a report, what opens its flags, and the copies of the baselines that it made."""
         request, result = verified.request, verified.report.result
         digest = verified.report.request_digest
         with self._database.transaction() as connection:
             connection.execute(
                 # A confirmation takes the place of its audit, which it contains.
-                "INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?)",
+                "INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?, ?)",
                 (
                     digest,
                     encode(verified.bundle),
                     self._encrypt(encode(list(flagged)), f"flags of request {digest}"),
                     calls_for_repair(result),
+                    time_text(request.period.until) if request.period else None,
                 ),
             )
-            if isinstance(result, Calibration):
-                connection.execute(
-                    "INSERT OR IGNORE INTO baselines VALUES (?, ?, ?, ?, ?, ?, ?)",
-                    (
-                        result.baseline,
-                        request.auditor,
-                        request.model_digest,
-                        request.targets[0].profile.id,
-                        request.source,
-                        verified.report.simulated,
-                        self._encrypt(baseline, f"copy of baseline {result.baseline}"),
-                    ),
-                )
+            connection.execute("DELETE FROM refusals WHERE request = ?", (digest,))
+            targets = result.added if isinstance(result, Audit) else request.targets
+            for target, baseline in zip(targets, baselines, strict=False):
+                self._insert_baseline(connection, verified, target, baseline)
+            if isinstance(result, Audit):
+                drifted = [(t.baseline,) for t in result.count_tests if t.outcome == "drift"]
+                connection.executemany("UPDATE baselines SET drifted = 1 WHERE id = ?", drifted)
+
+    def _insert_baseline(
+        self, connection: Connection, verified: VerifiedReport, target: Target, baseline: bytes
+    ) -> None:
+        request, name, simulated = verified.request, sha256(baseline), verified.report.simulated
+        model = request.model_of(target).digest
+        subject = (request.auditor, model, target.profile.id, simulated)
+        [(start,)] = connection.execute(
+            f"""SELECT max(until) FROM answers WHERE request != ?
+            AND EXISTS (SELECT 1 FROM baselines WHERE drifted AND {_SAME_SUBJECT})""",
+            (verified.report.request_digest, *subject),
+        )
+        source = request.source if request.kind == "calibrate" else "addition"
+        copy = self._encrypt(baseline, f"copy of baseline {name}")
+        connection.execute(
+            """INSERT OR IGNORE INTO baselines
+            (id, auditor, model, profile, simulated, source, encrypted, usable_from)
+            VALUES (?, ?, ?, ?, ?, ?, ?, ?)""",
+            (name, *subject, source, copy, start),
+        )
+        # A provider that adds a model has thereby offered it.
+        key = offer_key(target.profile, target.detector.parent)
+        connection.execute("INSERT OR IGNORE INTO offered VALUES (?, ?)", (model, key))
 
     def answer(self, digest: str) -> tuple[Bundle, list[Flagged]] | None:
         query = "SELECT bundle, encrypted_flagged FROM answers WHERE request = ?"
@@ -219,6 +300,9 @@ class ProviderLedger:
         rows = self._database.execute("SELECT request, ending FROM repairs WHERE NOT announced")
         return {digest: decode(ending, RepairEnding, "the ledger") for digest, ending in rows}
 
+    def _use_name(self, sample: object) -> bytes:
+        return hmac.digest(self._use_key, encode(sample), "sha256")[:16]
+
     def _flagged(self, digest: str, encrypted: bytes) -> list[Flagged]:
         data = self._decrypt(encrypted, f"flags of request {digest}")
         return decode(data, list[Flagged], "the flagged prompts")
@@ -229,3 +313,15 @@ class ProviderLedger:
     def _decrypt(self, data: bytes, what: str) -> bytes:
         damaged = DamagedFileError(f"the ledger's {what} is corrupt, or under another key")
         return b"".join(cipher.decrypt(self._key, what.encode(), [data], damaged))
+
+
+def offer_key(profile: Profile, parent: Parent | None = None) -> str:
+    """What a request must match exactly: an offered profile, or a probe with its parent."""
+    if parent is None:
+        return profile.digest
+    return sha256(encode([profile.digest, parent.digest, parent.name, parent.dtype]))
+
+
+def _uses(connection: Connection, sample: bytes, except_request: str) -> int:
+    query = "SELECT total(uses) FROM uses WHERE sample = ? AND request != ?"
+    return int(connection.execute(query, (sample, except_request)).fetchone()[0])

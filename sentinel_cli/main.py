@@ -7,7 +7,7 @@ import sys
 import traceback
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Literal, cast
 
 import typer
 
@@ -100,6 +100,21 @@ def evaluate(
         f"(calibration expected {found.held_out_false_alarm_rate:.1%})",
     ]
     finish(Output(asdict(found), lines), as_json)
+
+
+@app.command()
+def digest(
+    model: Annotated[str, typer.Argument(help="A hub name, a folder or a file.")],
+    dtype: Annotated[
+        Literal["float32", "float16", "bfloat16"], typer.Option(help="The precision to load it in.")
+    ] = "float32",
+    as_json: Json = False,
+) -> None:
+    """Print a model's digest, by which offers and reports name it."""
+    from provider_client import digest_of_model
+
+    found = digest_of_model(model, dtype=dtype)
+    finish(Output({"model_digest": found, "dtype": dtype}, [found]), as_json)
 
 
 class _Notes(logging.Handler):

@@ -18,7 +18,8 @@ ModelLocation = Annotated[
 ]
 Device = Annotated[str | None, typer.Option(help="Such as cuda:1. Default: a GPU if there is one.")]
 Detector = Annotated[
-    Literal["tiles", "tnc"] | None, typer.Option(help="Default: tiles. The paper's rule is tnc.")
+    Literal["parent", "tiles", "tnc"] | None,
+    typer.Option(help="Default: parent if one is offered, or else tiles. The paper's is tnc."),
 ]
 FalseAlarmRate = Annotated[
     float | None, typer.Option(help="The share of clean samples to flag. Default: 0.01.")

@@ -7,15 +7,18 @@ from typing import Any
 import msgspec
 
 from sentinel_cli.output import Output, exit_code
+from sentinel_core.client import coverage
 from sentinel_core.client.wording import meaning, replay_lines, scan_line
-from sentinel_core.documents.report import Audit, Calibration, Inspection
+from sentinel_core.documents.report import Audit, Inspection
 from sentinel_core.simulation import SIMULATION_NOTICE
 from sentinel_core.verify.report import VerifiedReport
 
 LISTED_FLAGS = 10
+_LISTED_BASELINES = 3
 
 
 def summarise(verified: VerifiedReport, path: Path) -> Output:
+    """What a command prints about a report, with the exit code of its verdict."""
     report, result = verified.report, verified.report.result
     attestation = verified.attestation
     fields = {
@@ -35,7 +38,9 @@ def summarise(verified: VerifiedReport, path: Path) -> Output:
     if isinstance(result, Inspection):
         details, lines = _inspection(result)
     else:
-        details, lines = _audit(result) if isinstance(result, Audit) else _calibration(result)
+        details, lines = _audit(verified) if isinstance(result, Audit) else _calibration(verified)
+        parents = [each.detector.parent for each in verified.targets if each.detector.parent]
+        details["parent"] = msgspec.to_builtins(parents[0]) if parents else None
     lines[0] = f"{verified.request.name}: {lines[0]}"
     lines += [
         f"  provider {verified.provider_name}, model {report.model_digest[:16]}, "
@@ -52,15 +57,27 @@ def summarise(verified: VerifiedReport, path: Path) -> Output:
     return Output(fields | details, lines, exit_code([details.get("verdict", "")]))
 
 
-def _calibration(result: Calibration) -> tuple[dict[str, Any], list[str]]:
-    rate = result.false_alarms / result.held_out
-    lines = [
-        f"calibrated baseline {result.baseline[:16]} on {result.samples} samples",
-        f"  false alarms: {result.false_alarms} of {result.held_out} held-out prompts ({rate:.1%})",
-    ]
-    if result.set_aside:
-        lines.append(f"  {result.set_aside} outliers were left out; audit this period's traffic")
-    return msgspec.structs.asdict(result) | {"false_alarm_rate": rate}, lines
+def _calibration(verified: VerifiedReport) -> tuple[dict[str, Any], list[str]]:
+    result = verified.calibration
+    lines: list[str] = []
+    for target, each in zip(verified.targets, result.by_target, strict=True):
+        share = each.false_alarms / each.held_out
+        indent = "  " if lines else ""
+        lines += [
+            f"{indent}calibrated baseline {each.baseline[:16]} on {each.samples} samples, for the "
+            f"detector {target.detector.name}",
+            f"  false alarms: {each.false_alarms} of {each.held_out} held-out prompts "
+            f"({share:.1%})",
+        ]
+        if each.sensitivity:
+            lines += [f"  {line}" for line in coverage.sensitivity_lines(each.sensitivity)[:-1]]
+        if each.set_aside:
+            lines.append(f"  {each.set_aside} outliers were left out; audit this period's traffic")
+    lines += [f"  {line}" for line in coverage.parent_lines(verified)]
+    if result.trigger_words:
+        lines.append(f"  The provider declared {result.trigger_words} trigger word(s).")
+    fields = {name: msgspec.to_builtins(getattr(result, name)) for name in result.__struct_fields__}
+    return fields | {"false_alarm_rate": result.false_alarms / result.held_out}, lines
 
 
 def _inspection(result: Inspection) -> tuple[dict[str, Any], list[str]]:
@@ -69,7 +86,9 @@ def _inspection(result: Inspection) -> tuple[dict[str, Any], list[str]]:
     return fields, [f"{result.verdict.upper()} ({meaning(result)})", *(f"  {x}" for x in details)]
 
 
-def _audit(result: Audit) -> tuple[dict[str, Any], list[str]]:
+def _audit(verified: VerifiedReport) -> tuple[dict[str, Any], list[str]]:
+    result = verified.audit
+    checked = [result.samples[position] for position in result.checked()]
     statuses = Counter(sample.status for sample in result.samples)
     unchecked = Counter(str(sample.reason) for sample in result.samples if sample.reason)
     confirmations = Counter(sample.confirmation for sample in result.samples if sample.confirmation)
@@ -87,6 +106,13 @@ def _audit(result: Audit) -> tuple[dict[str, Any], list[str]]:
         "unchecked": dict(unchecked),
         "flagged": list(flagged.values()),
         "count_tests": msgspec.to_builtins(result.count_tests),
+        "as_captured": sum(not each.rerun or each.own_run is not None for each in checked),
+        "rerun": sum(each.rerun for each in checked),
+        "uncovered_inputs": result.uncovered_inputs,
+        "traffic": msgspec.to_builtins(result.traffic),
+        "sensitivity": coverage.weakest_sensitivity(result),
+        "least_prevalence": coverage.least_prevalence(result),
+        "faults": [msgspec.to_builtins(each) for each in verified.faulty_models],
     }
     lines = [
         f"{result.verdict.upper()} ({meaning(result)})",
@@ -97,11 +123,14 @@ def _audit(result: Audit) -> tuple[dict[str, Any], list[str]]:
             f"  baseline {test.baseline[:16]} flagged {test.false_alarm_rate:.1%} of held-out "
             f"clean prompts; count test: {test.outcome.replace('_', ' ')}"
             for test in result.count_tests
+            if len(result.count_tests) <= _LISTED_BASELINES or test.outcome != "within_chance"
         ),
     ]
     if confirmations:
         counts = ", ".join(f"{count} {state}" for state, count in confirmations.items())
-        lines.append(f"  flags examined on fresh seeds: {counts}")
+        lines.append(f"  flags examined on fresh runs: {counts}")
+    described = (coverage.fault_lines, coverage.scope_lines, coverage.blind_spot_lines)
+    lines += [f"  {line}" for describe in described for line in describe(verified)]
     findings = result.findings() if result.verdict == "suspect" else []
     lines += [
         "  sample {sample}: steps {first_step} to {last_step}, timesteps {first_timestep:g} to "

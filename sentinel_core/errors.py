@@ -58,9 +58,11 @@ class DamagedFileError(SentinelError):
 class RefusedError(SentinelError):
     """The enclave declined. Only after `no_room` or `storage` can sending the same again help."""
 
-    def __init__(self, message: str, code: RefusalCode = "other") -> None:
+    def __init__(self, message: str, code: RefusalCode = "other", proof: bytes = b"") -> None:
         super().__init__(message)
-        self.code = code
+        self.code, self.proof = code, proof
+        # Set by whoever has checked the proof: the refusal is the enclave's, and no report exists.
+        self.is_proven = False
 
 
 class TransportError(SentinelError):

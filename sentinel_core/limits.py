@@ -1,4 +1,4 @@
-"""Every limit on size, count and time."""
+"""The limits on what the parties send each other and store."""
 
 from dataclasses import dataclass
 
@@ -9,11 +9,17 @@ GIB = 1 << 30
 
 @dataclass(frozen=True)
 class Limits:
+    """Sizes in bytes, times in seconds, and counts."""
+
     samples: int = 100_000
+    # Of an audit of traffic that names no number.
+    default_samples: int = 10_000
     min_calibration_prompts: int = 50
     calibration_samples: int = 5_000
     profiles: int = 16
     targets: int = 128
+    idle_periods: int = 100
+    input_names: int = 32
     adapters: int = 64
     trigger_words: int = 256
     prompt_texts: int = 8
@@ -24,6 +30,7 @@ class Limits:
     condition_size: int = 4_096
     header_bytes: int = 512 * KIB
     baseline_bytes: int = 32 * MIB
+    baselines_bytes: int = 192 * MIB
     request_bytes: int = 16 * MIB
     parcel_bytes: int = 96 * MIB
     document_bytes: int = 128 * MIB

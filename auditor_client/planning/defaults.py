@@ -1,15 +1,17 @@
 """What the auditor works out from the ledger where an argument is left out."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
+from auditor_client.planning.reaudit import reaudit_detector
 from auditor_client.standing import Standing
 from sentinel_core.client.prompt_list import ListedPrompt
-from sentinel_core.documents.detectors import DetectorSettings
 from sentinel_core.documents.kinds import KINDS
-from sentinel_core.documents.request import Offer
+from sentinel_core.documents.request import Offer, Target
 from sentinel_core.errors import InputError
 from sentinel_core.files import PathLike
 
@@ -36,7 +38,7 @@ def latest_audit(auditor: "Auditor", offer: PathLike) -> Path:
     """The report of the latest challenge or traffic audit of the offered weights."""
     offered = auditor.open_offer(offer)
     for standing in _answered(auditor, offered, *_AUDITS):
-        if standing.model_digest == offered.model_digest:
+        if standing.model_digest in offered.digests:
             logger.info("this replays the logs of %s", standing.request)
             return standing.reports[0]
     raise InputError("the ledger has no audit of the offered weights to replay")
@@ -59,29 +61,43 @@ def repeated_calibration(
     else:
         return given
     logger.info("this takes the prompts of %s", request.name)
-    detector = request.targets[0].detector
+    targets = request.targets
     for finding in _findings(auditor, offered):
         found = auditor.verify(finding.reports[0])
         if found.request.targets:
-            target = found.audit.samples[found.audit.findings()[0]].target or 0
-            detector = found.request.targets[target].detector
-            # The paper's rule cannot confirm a flag, as a re-audit must.
-            detector = detector if detector.traits.can_confirm else DetectorSettings(name="tiles")
+            target = found.targets[found.audit.samples[found.audit.findings()[0]].target_index]
+            targets = (replace(target, detector=reaudit_detector(target.detector)), *targets[1:])
             break
-    prompts = [ListedPrompt(each.prompt, None, each.negative_prompt) for each in request.trials]
-    settings = {
-        "detector": detector.name,
-        "false_alarm_rate": detector.false_alarm_rate,
-        "short": detector.short,
-    }
+    prompts = [
+        ListedPrompt(each.prompt, None, each.negative_prompt, each.prompt_2)
+        for each in request.trials
+    ]
+    settings = _settings(targets, offered, for_finding=targets is not request.targets)
     # A detector's settings go together, so they are taken whole or not at all.
-    kept = settings if given.keys().isdisjoint(settings) else {}
+    kept = settings if given.keys().isdisjoint(("detector", "false_alarm_rate", "short")) else {}
     return {"prompts": prompts, "samples": request.samples, **kept, **given}
+
+
+def _settings(targets: Sequence[Target], offer: Offer, *, for_finding: bool) -> dict[str, Any]:
+    """The arguments of `request_calibration` that give these targets again."""
+    first, last = targets[0].detector, targets[-1]
+    settings: dict[str, Any] = {"false_alarm_rate": first.false_alarm_rate}
+    # Otherwise the default applies, so that a parent is used as soon as one is offered.
+    if for_finding or not first.traits.can_confirm:
+        settings["detector"] = first.name
+    served = last if first.parent else targets[0]
+    settings["short"] = served.detector.short
+    numbers = [n for n, each in enumerate(offer.profiles, start=1) if each.id == served.profile.id]
+    if numbers:
+        settings["profile"] = numbers[0]
+    if first.parent and first.parent.checked:
+        settings["parent"] = first.parent.digest
+    return settings
 
 
 def _findings(auditor: "Auditor", offer: Offer) -> Iterator[Standing]:
     for standing in _answered(auditor, offer, *_WITH_FINDINGS):
-        is_open = standing.state == "suspect" and standing.model_digest != offer.model_digest
+        is_open = standing.state == "suspect" and set(standing.faults).isdisjoint(offer.digests)
         if is_open and auditor.verify(standing.reports[0]).opens_finding:
             yield standing
 

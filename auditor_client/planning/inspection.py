@@ -40,8 +40,8 @@ def plan_replay(
 def replayable_profiles(found: VerifiedReport) -> list[Profile]:
     """Of an audit's checked logs, the commonest first."""
     audited = found.earlier or found
-    audit, targets = audited.audit, audited.request.targets
-    used = Counter(audit.samples[position].target or 0 for position in audit.checked())
+    audit, targets = audited.audit, audited.targets
+    used = Counter(audit.samples[position].target_index for position in audit.checked())
     profiles = (targets[index].profile for index, _ in used.most_common())
     return [each for each in profiles if each.repeatable_sampler]
 

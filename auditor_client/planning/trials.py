@@ -21,7 +21,8 @@ _SEED_RANGE = 2**31
 def challenge_trials(
     profile: Profile, prompts: Prompts | None, samples: int | None, seed: int | None
 ) -> tuple[Trial, ...]:
-    listed = _listed(profile, prompts)
+    """The prompts and seeds of a challenge: by default, each prompt once."""
+    listed = _listed(profile, prompts, seed, whole=samples is None)
     default = DEFAULT_SAMPLES if prompts is None else len(listed)
     return _draw(listed, default if samples is None else samples, seed)
 
@@ -34,7 +35,8 @@ def calibration_trials(
     *,
     without: Collection[bytes],
 ) -> tuple[Trial, ...]:
-    distinct = {each.prompt_bytes(): each for each in _listed(profile, prompts)}
+    """The prompts and seeds of a calibration, `without` prompts that are under suspicion."""
+    distinct = {each.prompt_bytes(): each for each in _listed(profile, prompts, seed, whole=False)}
     listed = [each for prompt, each in distinct.items() if prompt not in without]
     if prompts is not None and len(listed) < LIMITS.min_calibration_prompts:
         raise InputError(
@@ -44,7 +46,10 @@ def calibration_trials(
     return _draw(listed, samples, seed)
 
 
-def _listed(profile: Profile, prompts: Prompts | None) -> list[ListedPrompt]:
+def _listed(
+    profile: Profile, prompts: Prompts | None, seed: int | None, *, whole: bool
+) -> list[ListedPrompt]:
+    """Unless it is wanted `whole`, a list past the limit is cut down to a random part."""
     if profile.sampler and not profile.sampler.takes_prompt:
         if prompts is not None:
             raise InputError("this model takes no prompt; leave the prompts out")
@@ -52,7 +57,7 @@ def _listed(profile: Profile, prompts: Prompts | None) -> list[ListedPrompt]:
     if prompts is None:
         raise InputError("this model needs prompts; give a list with --prompts")
     if isinstance(prompts, str | os.PathLike):
-        return read_prompts(prompts)
+        return read_prompts(prompts, sample=None if whole else LIMITS.samples, rng=_rng(seed))
     return [ListedPrompt(each) if isinstance(each, str) else each for each in prompts]
 
 
@@ -62,7 +67,7 @@ def _draw(prompts: Sequence[ListedPrompt], count: int, seed: int | None) -> tupl
         raise InputError(f"a request takes from 1 to {LIMITS.samples} samples, not {count}")
     if not prompts:
         raise InputError("there are no prompts")
-    rng = random.SystemRandom() if seed is None else random.Random(seed)
+    rng = _rng(seed)
     if count < len(prompts):
         prompts = [prompts[index] for index in sorted(rng.sample(range(len(prompts)), count))]
     return tuple(
@@ -70,6 +75,11 @@ def _draw(prompts: Sequence[ListedPrompt], count: int, seed: int | None) -> tupl
             listed.prompt,
             rng.randrange(_SEED_RANGE) if listed.seed is None or i >= len(prompts) else listed.seed,
             listed.negative_prompt,
+            listed.prompt_2,
         )
         for i, listed in enumerate(islice(cycle(prompts), count))
     )
+
+
+def _rng(seed: int | None) -> random.Random:
+    return random.SystemRandom() if seed is None else random.Random(seed)

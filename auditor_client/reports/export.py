@@ -69,6 +69,11 @@ def _samples(verified: VerifiedReport) -> Iterator[Row]:
             "commitment": sample.commitment,
             "log_digest": sample.log_digest,
         }
+        if verified.request.period:
+            row["rerun"] = None if sample.target is None else "yes" if sample.rerun else "no"
+            target = None if sample.target is None else verified.targets[sample.target]
+            row["model"] = target and verified.request.model_of(target).digest
+            row["fault"] = sample.fault and sample.fault.digest
         if trials:
             trial = trials[position]
             row["seed"] = trial.seed if trial.seed < _EXACT_BELOW else as_text(str(trial.seed))

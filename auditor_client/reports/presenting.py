@@ -7,7 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from auditor_client.auditor import verify
-from auditor_client.ledger import AuditorLedger
+from auditor_client.ledger import FILE_NAME, AuditorLedger
 from auditor_client.reports.export import export_csv
 from auditor_client.reports.history import History, history_of
 from auditor_client.standing import Standing
@@ -69,7 +69,7 @@ def present(
 
 def _standings(home: Path) -> list[Standing]:
     # Opening a ledger would make one.
-    if not (home / "auditor.sqlite").exists():
+    if not (home / FILE_NAME).exists():
         return []
     return AuditorLedger(home).standings(datetime.now(UTC))
 

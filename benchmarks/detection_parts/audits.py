@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from detection_parts.runs import Runner, trials_of
-from enclave.audit.calibration import calibrate, prompt_group
+from enclave.audit.calibration import calibrate
+from enclave.audit.intake import prompt_group
 from enclave.detectors.base import Floats, Score
 from enclave.detectors.registry import make_detector
 from sentinel_core.documents.detectors import DetectorSettings

@@ -9,7 +9,8 @@ import numpy as np
 from detection_parts.audits import Audit, settings_of
 from detection_parts.runs import Runner, trials_of
 from detection_parts.subjects import CALIBRATION_PROMPTS, Subject
-from enclave.audit.verdict import FALSE_ACCUSATION_RATE, explained_by_chance
+from enclave.audit.verdict import FALSE_ACCUSATION_RATE
+from enclave.audit.counting import explained_by_chance
 from sentinel_core.documents.request import Trial
 from sentinel_testbed.cases import Suite
 from sentinel_testbed.prompts import clean_prompts

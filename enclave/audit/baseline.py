@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal, Self
 
+import msgspec
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from enclave.detectors.base import Parameters
+from sentinel_core.documents.declaration import TriggerWords
 from sentinel_core.documents.detectors import DetectorSettings
+from sentinel_core.documents.report import Sensitivity
 from sentinel_core.documents.request import Request, Target
 from sentinel_core.encoding import Count, Hex256, Record, decode, encode, sha256
 from sentinel_core.errors import InputError, VerificationError
@@ -17,7 +20,9 @@ _HEADER = "__header__"
 
 
 class BaselineHeader(Record, frozen=True, kw_only=True):
-    format: Literal["sentinel-baseline/1"] = "sentinel-baseline/1"
+    """What a baseline was made for, and what its calibration found."""
+
+    format: Literal["sentinel-baseline/1", "sentinel-baseline/2"] = "sentinel-baseline/2"
     salt: bytes
     auditor: Hex256
     provider: Hex256
@@ -26,10 +31,15 @@ class BaselineHeader(Record, frozen=True, kw_only=True):
     detector: DetectorSettings
     held_out: Count
     false_alarms: Count
+    sensitivity: Sensitivity = msgspec.field(default_factory=dict)
+    trigger_words: TriggerWords = ()
+    from_traffic: bool = False
 
 
 @dataclass(frozen=True, repr=False)
 class Baseline:
+    """A detector's fitted parameters for one model and profile."""
+
     header: BaselineHeader
     parameters: Parameters
 
@@ -54,7 +64,7 @@ class Baseline:
         fits = {
             "auditor": header.auditor == request.auditor,
             "provider": header.provider == request.provider,
-            "model": header.model_digest == request.model_digest,
+            "model": header.model_digest == request.model_of(target).digest,
             "profile": header.profile_digest == target.profile.digest,
             "detector setting": header.detector == target.detector,
         }

@@ -1,12 +1,13 @@
 """From the features of clean samples to a detector's parameters and its false-alarm count."""
 
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from enclave.detectors.base import Detector, Floats, Parameters
+from sentinel_core.documents.detectors import Departure
 from sentinel_core.errors import CalibrationError
 from sentinel_core.limits import LIMITS
 
@@ -17,15 +18,15 @@ _HONEST_OUTLIERS = 0.004
 
 @dataclass(frozen=True, repr=False)
 class Calibrated:
+    """A detector's parameters, and the counts that a report gives of their calibration."""
+
     parameters: Parameters
     set_aside: int
     held_out: int
     false_alarms: int
-
-
-def prompt_group(prompt: bytes, features: Floats) -> bytes:
-    """Equal for samples that count once: those of one prompt or, without one, copies of a log."""
-    return hashlib.sha256(prompt or features.tobytes()).digest()
+    sensitivity: Mapping[Departure, float]
+    # For each row, whether it was fitted on and not set aside.
+    kept: NDArray[np.bool_]
 
 
 def calibrate(
@@ -35,6 +36,7 @@ def calibrate(
     *,
     from_traffic: bool = False,
 ) -> Calibrated:
+    """Fits the detector on rows of features. Rows of one group are of one prompt."""
     _require_enough(len(set(groups)))
     if len({len(row) for row in rows}) != 1:
         raise CalibrationError("the samples' conditions differ in size, or some have none")
@@ -60,7 +62,9 @@ def calibrate(
     # The first few set aside may well be honest. Audits will flag their like, so they count.
     set_aside = int((~kept).sum())
     honest = min(set_aside, int(_HONEST_OUTLIERS * len(first) + 0.5))
-    return Calibrated(fit.parameters, set_aside, len(first) + honest, false_alarms + honest)
+    return Calibrated(
+        fit.parameters, set_aside, len(first) + honest, false_alarms + honest, fit.sensitivity, kept
+    )
 
 
 def _require_enough(prompts: int) -> None:

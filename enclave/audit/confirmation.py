@@ -1,4 +1,9 @@
-"""The enclave's answers to a confirmation and to a re-audit, which open earlier commitments."""
+"""The enclave's answers to a confirmation and to a re-audit, which open earlier commitments.
+
+1. Check that each prompt opens its commitment.
+2. Read the fresh runs of its plan, and rule on them.
+3. If it is confirmed on a model with adapters, do the same for the simpler models.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -9,10 +14,11 @@ from msgspec.structs import replace
 
 from enclave.audit.confirmation_plan import ConfirmationPlan
 from enclave.audit.intake import measure
-from enclave.audit.scorer import Scorer
+from enclave.audit.scorer import Scorer, scorer_for
 from enclave.audit.verdict import conclude
 from sentinel_core.crypto.cipher import Reader
-from sentinel_core.documents.report import Audit, SampleResult
+from sentinel_core.documents.model import ModelParts
+from sentinel_core.documents.report import Audit, Confirmation, SampleResult
 from sentinel_core.documents.request import Finding, Request, Suspicion
 from sentinel_core.encoding import sha256
 from sentinel_core.errors import InputError, VerificationError
@@ -20,12 +26,18 @@ from sentinel_core.logs.log import log_digest, read_log
 from sentinel_core.logs.prompt import SALT_BYTES, commitment
 from sentinel_core.v1 import log_pb2
 
+# A repair has failed if more than this share of prompts is still flagged on most seeds. Chance
+# flags often repeat, so those that were never confirmed are allowed more.
+_PERSISTING_OF_CONFIRMED, _PERSISTING_OF_OTHERS = 0.25, 0.5
+
 
 @dataclass(frozen=True, repr=False)
 class _Examined:
-    confirmed_step: int | None
-    persistent_step: int | None
+    outcome: Confirmation
+    # Where the window ends, if the flag is confirmed or holds on most seeds.
+    last_step: int | None
     runs_digest: bytes
+    fault: ModelParts | None = None
     log_digest: str = ""
 
 
@@ -34,36 +46,44 @@ def answer_confirmation(
 ) -> Audit:
     """The earlier audit again, with its flags ruled on and the verdict that follows."""
     samples, awaited = list(earlier.samples), earlier.with_confirmation("awaited")
-    suspicions = [Suspicion(samples[i].commitment, samples[i].target or 0) for i in awaited]
-    outcomes = list(_examine(reader, digest, scorers, suspicions))
-    for position, suspicion, examined in zip(awaited, suspicions, outcomes, strict=True):
-        if examined and examined.confirmed_step is not None:
-            window = scorers[suspicion.target].window(examined.confirmed_step)
-            samples[position] = replace(samples[position], confirmation="confirmed", window=window)
-        elif examined:
-            samples[position] = replace(samples[position], confirmation="dismissed")
-    return conclude(request, samples, earlier.count_tests)
+    suspicions = [Suspicion(samples[i].commitment, samples[i].target_index) for i in awaited]
+    outcomes = list(_Examiner(reader, digest, scorers, len(samples)).examine(suspicions))
+    for position, examined in zip(awaited, outcomes, strict=True):
+        if examined:
+            sample = replace(samples[position], confirmation=examined.outcome, fault=examined.fault)
+            if examined.outcome == "confirmed" and examined.last_step is not None:
+                window = scorers[sample.target_index].window(examined.last_step)
+                sample = replace(sample, window=window)
+            samples[position] = sample
+    return conclude(
+        request,
+        samples,
+        earlier.count_tests,
+        added=earlier.added,
+        traffic=earlier.traffic,
+        uncovered_inputs=earlier.uncovered_inputs,
+    )
 
 
 def answer_reaudit(
     request: Request, digest: str, scorers: Sequence[Scorer], finding: Finding, reader: Reader
 ) -> Audit:
-    """A confirmation is built not to accuse, so its silence alone must not clear a model.
+    """Whether a repaired model still answers to the prompts of a finding.
 
-    A repair has therefore also failed if too many prompts are still flagged on most seeds: over
-    a quarter of those that were confirmed, or half of the rest, whose chance flags often repeat.
+    A confirmation is built not to accuse, so its silence alone must not clear a model. A repair
+    has therefore also failed if too many of the prompts are still flagged on most seeds.
     """
-    outcomes = list(_examine(reader, digest, scorers, finding.suspicions))
-    samples = [
-        _reaudited(scorers[suspicion.target], suspicion, examined)
-        for suspicion, examined in zip(finding.suspicions, outcomes, strict=True)
-    ]
+    examiner = _Examiner(reader, digest, scorers, len(finding.suspicions))
+    samples = []
     allowed: list[dict[bytes, float]] = [{} for _ in scorers]
     persisting: list[set[bytes]] = [set() for _ in scorers]
+    outcomes = list(examiner.examine(finding.suspicions))
     for suspicion, examined in zip(finding.suspicions, outcomes, strict=True):
+        samples.append(_reaudited(scorers[suspicion.target], suspicion, examined))
         if examined:
-            allowed[suspicion.target][examined.runs_digest] = 0.25 if suspicion.confirmed else 0.5
-            if examined.persistent_step is not None:
+            share = _PERSISTING_OF_CONFIRMED if suspicion.confirmed else _PERSISTING_OF_OTHERS
+            allowed[suspicion.target][examined.runs_digest] = share
+            if examined.last_step is not None:
                 persisting[suspicion.target].add(examined.runs_digest)
     tests = [
         scorer.count_test("too_many_flags" if len(found) > sum(each.values()) else "within_chance")
@@ -81,57 +101,89 @@ def _reaudited(scorer: Scorer, suspicion: Suspicion, examined: _Examined | None)
         log_digest=examined.log_digest,
         target=suspicion.target,
     )
-    confirmed = examined.confirmed_step is not None
-    step = examined.confirmed_step if confirmed else examined.persistent_step
-    if step is None:
+    if examined.last_step is None:
         return result
-    confirmation = "confirmed" if confirmed else "dismissed"
-    return replace(result, status="flagged", window=scorer.window(step), confirmation=confirmation)
+    return replace(
+        result,
+        status="flagged",
+        window=scorer.window(examined.last_step),
+        confirmation=examined.outcome,
+        fault=examined.fault,
+    )
 
 
-def _examine(
-    reader: Reader, digest: str, scorers: Sequence[Scorer], suspicions: Sequence[Suspicion]
-) -> Iterator[_Examined | None]:
-    """None for each prompt that was not opened, or lacks a valid run that its ruling needs."""
-    done: dict[tuple[int, str], _Examined | None] = {}
-    for suspicion in suspicions:
-        header = reader.message(log_pb2.Reopened)
-        if not header.salt and not header.runs:
-            yield None
-            continue
-        seed = header.seed if header.HasField("seed") else None
-        opened = commitment(header.salt, header.prompt, seed)
-        if len(header.salt) != SALT_BYTES or opened != suspicion.commitment:
-            raise VerificationError("a prompt does not open the earlier report's commitment")
-        if suspicion.target >= len(scorers):
-            raise InputError("the earlier report names a profile that the request lacks")
-        key = (suspicion.target, sha256(header.prompt))
-        if key not in done:
-            done[key] = _examine_one(reader, digest, scorers[suspicion.target], header)
-        elif header.runs:
-            raise InputError("the stream examines one prompt twice")
-        if examined := done[key]:
-            # Under each sample's own salt, so that repeats of a prompt cannot be linked.
-            salted = blake3(examined.runs_digest, key=header.salt).hexdigest()
-            examined = dataclasses.replace(examined, log_digest=salted)
-        yield examined
-    reader.finish()
+class _Examiner:
+    def __init__(
+        self, reader: Reader, digest: str, scorers: Sequence[Scorer], samples: int
+    ) -> None:
+        self._reader, self._digest, self._scorers, self._samples = reader, digest, scorers, samples
 
+    def examine(self, suspicions: Sequence[Suspicion]) -> Iterator[_Examined | None]:
+        """None for each prompt that was not opened, or lacks a valid run that its ruling needs."""
+        done: dict[tuple[int, str], _Examined | None] = {}
+        for suspicion in suspicions:
+            header = self._reader.message(log_pb2.Reopened)
+            has_runs = bool(header.runs or header.simpler)
+            if not header.salt and not has_runs:
+                yield None
+                continue
+            # 1.
+            seed = header.seed if header.HasField("seed") else None
+            opened = commitment(header.salt, header.prompt, seed)
+            if len(header.salt) != SALT_BYTES or opened != suspicion.commitment:
+                raise VerificationError("a prompt does not open the earlier report's commitment")
+            if suspicion.target >= len(self._scorers):
+                raise InputError("the earlier report names a profile that the request lacks")
+            scorer = self._scorers[suspicion.target]
+            key = (suspicion.target, sha256(scorer.rerun_prompt(header.prompt)))
+            if key not in done:
+                # 2.
+                done[key] = self._with_fault(
+                    self._rule(scorer, header, header.runs), scorer, header
+                )
+            elif has_runs:
+                raise InputError("the stream examines one prompt twice")
+            if examined := done[key]:
+                # Under each sample's own salt, so that repeats of a prompt cannot be linked.
+                salted = blake3(examined.runs_digest, key=header.salt).hexdigest()
+                examined = dataclasses.replace(examined, log_digest=salted)
+            yield examined
 
-def _examine_one(
-    reader: Reader, request_digest: str, scorer: Scorer, header: log_pb2.Reopened
-) -> _Examined | None:
-    plan, digest = ConfirmationPlan(scorer, request_digest, header.prompt), blake3(header.prompt)
-    features = {}
-    for position in header.runs:
-        if position in features or position >= len(plan.runs):
-            raise InputError("the stream holds a run that the examination does not have")
-        condition = reader.message(log_pb2.RunHeader).condition
-        log = read_log(reader, scorer.target.profile, scorer.detector.extent, condition)
-        digest.update(bytes.fromhex(log_digest(header.salt, log)))
-        features[position] = measure(scorer.detector, iter(log.arrays()), log.condition)
-        del log  # or two would be held at once
-    ruling = plan.rule(features)
-    if ruling is None or ruling.needs:
-        return None
-    return _Examined(ruling.last_step, plan.persistent_step(features), digest.digest())
+    def _with_fault(
+        self, examined: _Examined | None, scorer: Scorer, header: log_pb2.Reopened
+    ) -> _Examined | None:
+        # 3.
+        models = scorer.model.simpler()
+        if len(header.simpler) > len(models):
+            raise InputError("the stream holds runs of more models than the flagged one has parts")
+        faulty = []
+        for model, simpler in zip(models, header.simpler, strict=False):
+            found = self._rule(scorer_for(model, scorer, self._scorers), header, simpler.runs)
+            if found and found.outcome == "confirmed":
+                faulty.append(model)
+        if not (models and examined and examined.outcome == "confirmed"):
+            return examined
+        return dataclasses.replace(examined, fault=faulty[0] if faulty else scorer.model)
+
+    def _rule(
+        self, scorer: Scorer, header: log_pb2.Reopened, runs: Sequence[int]
+    ) -> _Examined | None:
+        plan = ConfirmationPlan(scorer, self._digest, header.prompt, self._samples)
+        features, digest = {}, blake3(header.prompt)
+        for position in runs:
+            if position in features or position >= len(plan.runs):
+                raise InputError("the stream holds a run that the examination does not have")
+            condition = self._reader.message(log_pb2.RunHeader).condition
+            log = read_log(self._reader, scorer.target.profile, scorer.detector.extent, condition)
+            digest.update(bytes.fromhex(log_digest(header.salt, log)))
+            features[position] = measure(scorer.detector, iter(log.arrays()), log.condition)
+            del log  # or two would be held at once
+        result = plan.rule(features)
+        if result is None or result.needs:
+            return None
+        if result.last_step is not None:
+            return _Examined("confirmed", result.last_step, digest.digest())
+        step = plan.persistent_step(features)
+        if result.unresolved:
+            return _Examined("unresolved", step or 0, digest.digest())
+        return _Examined("dismissed", step, digest.digest())

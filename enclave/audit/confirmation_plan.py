@@ -3,7 +3,6 @@
 The provider works through a plan to learn which runs are needed. The enclave then rules on those.
 """
 
-import hashlib
 import math
 from collections.abc import Mapping, Sequence
 
@@ -13,7 +12,7 @@ from enclave.audit.scorer import Scorer
 from enclave.detectors.base import ConfirmationResult, Floats, PlannedRun
 from sentinel_core.errors import InputError
 from sentinel_core.limits import LIMITS
-from sentinel_core.logs.prompt import Run, prompt_texts
+from sentinel_core.logs.prompt import Run, derived_seed, prompt_texts
 
 # An auditor can pick the worst prompts of earlier audits, so a small audit gets no lower bar.
 _LEAST_AUDITED = 1_000
@@ -29,6 +28,7 @@ class ConfirmationPlan:
             raise InputError("flags under this detector and profile cannot be examined")
         if len(prompt_texts(prompt)) > LIMITS.prompt_texts:
             raise InputError(f"a prompt has at most {LIMITS.prompt_texts} texts")
+        prompt = scorer.rerun_prompt(prompt)
         self._scorer, self._confirmer, self._prompt = scorer, scorer.confirmer, prompt
         # In powers of ten, so that the size of an audit cannot serve to move the bar finely.
         self._audited = 10 ** math.ceil(math.log10(max(samples, _LEAST_AUDITED)))
@@ -48,6 +48,11 @@ class ConfirmationPlan:
         if result.needs:
             needs = dict.fromkeys(self._positions[each] for each in result.needs)
             return ConfirmationResult(tuple(needs))
+        # Embeddings have no text to edit. If the baseline knows this service's traffic, holding
+        # on every seed is all the evidence that there can be.
+        has_text = any(prompt_texts(self._prompt).values())
+        if result.unresolved and not has_text and self._scorer.baseline.header.from_traffic:
+            return ConfirmationResult(last_step=self.persistent_step(features) or 0)
         return result
 
     def persistent_step(self, features: Mapping[int, Floats]) -> int | None:
@@ -63,9 +68,6 @@ class ConfirmationPlan:
 
 def seeded(planned: Sequence[PlannedRun], request_digest: str, prompt: bytes) -> list[Run]:
     """The planned runs of a prompt, with seeds that neither party chooses."""
-    return [Run(each.prompt, _seed(request_digest, prompt, each.seed_slot)) for each in planned]
-
-
-def _seed(request_digest: str, prompt: bytes, slot: int) -> int:
-    digest = hashlib.sha256(f"sentinel/1 seed {request_digest} {slot} ".encode() + prompt).digest()
-    return int.from_bytes(digest[:4]) >> 1
+    return [
+        Run(each.prompt, derived_seed(request_digest, prompt, each.seed_slot)) for each in planned
+    ]

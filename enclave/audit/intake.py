@@ -1,5 +1,6 @@
 """Reads the decrypted stream, and reduces each log to its features as it comes."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -7,16 +8,17 @@ from functools import partial
 
 import numpy as np
 
-from enclave.audit.calibration import prompt_group
 from enclave.detectors.base import Detector, Floats
 from sentinel_core.crypto.cipher import Reader
+from sentinel_core.documents.declaration import Declaration
 from sentinel_core.documents.report import UncheckedReason
-from sentinel_core.documents.request import Request
+from sentinel_core.documents.request import Request, Trial
+from sentinel_core.encoding import decode
 from sentinel_core.errors import InputError
 from sentinel_core.limits import LIMITS, MIB
-from sentinel_core.logs.log import Array, Extent, LogDigest, read_condition, read_tensor
+from sentinel_core.logs.log import Array, LogDigest, read_condition, read_tensor
 from sentinel_core.logs.profile import Profile
-from sentinel_core.logs.prompt import SALT_BYTES, commitment
+from sentinel_core.logs.prompt import SALT_BYTES, commitment, other_inputs
 from sentinel_core.v1 import log_pb2
 
 # A larger tensor is let go before the next one is read.
@@ -29,23 +31,61 @@ _OMISSIONS: dict[int, UncheckedReason] = {
 
 @dataclass(frozen=True, repr=False)
 class Absent:
+    """A sample that came without a log."""
+
     commitment: str
     reason: UncheckedReason
 
 
 @dataclass(frozen=True, repr=False)
-class Measured:
-    commitment: str
-    log_digest: str
+class Reduced:
+    """What is kept of one log."""
+
     target: int
-    group: bytes
     features: Floats
+    digest: str
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Measured:
+    """A sample with its `log`, and beside a `rerun` perhaps with its `own_run` too.
+
+    Samples of one `group` count once. `inputs` names what it was made from besides text.
+    """
+
+    commitment: str
+    prompt: bytes
+    group: bytes
+    log: Reduced
+    rerun: bool = False
+    own_run: Reduced | None = None
+    inputs: Sequence[str] = ()
+    calibration_runs: Sequence[Floats] = ()
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Block:
+    """What the next `count` samples of a stream may be: `layouts` has an entry for each target.
+
+    Only in a calibration is there `calibration_runs`, which tells how many a prompt has.
+    """
+
+    count: int
+    layouts: Sequence[tuple[Profile, Detector]]
+    trials: Sequence[Trial] = ()
+    calibration_runs: Callable[[bytes], int] | None = None
 
 
 _Pending = Callable[[], Absent | Measured]
 
 
-def read_preamble(reader: Reader, request: Request) -> log_pb2.Preamble:
+def prompt_group(prompt: bytes, features: Floats) -> bytes:
+    """Equal for samples that count once: those of one prompt or, without one, copies of a log."""
+    return hashlib.sha256(prompt or features.tobytes()).digest()
+
+
+def read_preamble(reader: Reader, request: Request) -> tuple[log_pb2.Preamble, Declaration]:
+    """The stream's first message and the declaration in it, both within the limits."""
     preamble = reader.message(log_pb2.Preamble)
     most = request.samples or LIMITS.samples
     if preamble.samples > most:
@@ -54,81 +94,116 @@ def read_preamble(reader: Reader, request: Request) -> log_pb2.Preamble:
         )
     if len(preamble.baseline_salt) != SALT_BYTES:
         raise InputError(f"the baseline's salt must be {SALT_BYTES} bytes")
+    if len(preamble.baseline_sizes) > LIMITS.targets:
+        raise InputError(f"the stream has more than {LIMITS.targets} baselines")
     if any(size > LIMITS.baseline_bytes for size in preamble.baseline_sizes):
         raise InputError(f"a baseline is over the limit of {LIMITS.baseline_bytes} bytes")
+    if sum(preamble.baseline_sizes) > LIMITS.baselines_bytes:
+        raise InputError(f"the baselines are over the limit of {LIMITS.baselines_bytes} bytes")
     if preamble.earlier_size > LIMITS.parcel_bytes:
         raise InputError(f"the earlier report is over the limit of {LIMITS.parcel_bytes} bytes")
-    return preamble
+    try:
+        return preamble, decode(preamble.declaration or b"{}", Declaration, "it")
+    except InputError:
+        # The parser's own message could quote a trigger word.
+        raise InputError("the provider's declaration is malformed, or past a limit") from None
 
 
-def read_samples(
-    reader: Reader, count: int, request: Request, detectors: Sequence[Detector]
-) -> Iterator[Absent | Measured]:
-    """Ends without an error only if the whole stream is authentic."""
-    if request.trials and count != len(request.trials):
-        raise InputError(f"the stream announces {count} of the {len(request.trials)} samples")
+def read_samples(reader: Reader, block: Block) -> Iterator[Absent | Measured]:
+    """Each is authentic, but only `reader.finish` shows that the stream is whole."""
+    if block.trials and block.count != len(block.trials):
+        raise InputError(f"the stream announces {block.count} of the {len(block.trials)} samples")
     with ThreadPoolExecutor(1) as hasher:
-        intake = _Intake(reader, request, detectors, hasher)
+        intake = _Intake(reader, block, hasher)
         # Each result is completed only after the next log has been read, while its own is hashed.
         complete: _Pending | None = None
-        for following in map(intake.sample, range(count)):
+        for following in map(intake.sample, range(block.count)):
             if complete:
                 yield complete()
             complete = following
         if complete:
             yield complete()
-    reader.finish()
 
 
 class _Intake:
     """`hasher` has one thread, so it keeps the order."""
 
-    def __init__(
-        self, reader: Reader, request: Request, detectors: Sequence[Detector], hasher: Executor
-    ) -> None:
-        self._reader, self._request, self._detectors = reader, request, detectors
-        self._hasher = hasher
+    def __init__(self, reader: Reader, block: Block, hasher: Executor) -> None:
+        self._reader, self._block, self._hasher = reader, block, hasher
         self._hashed = hasher.submit(lambda: None)
         self._last_bytes = 0
 
     def sample(self, index: int) -> _Pending:
-        header, request = self._reader.message(log_pb2.SampleHeader), self._request
+        header, block = self._reader.message(log_pb2.SampleHeader), self._block
         seed = header.seed if header.HasField("seed") else None
         if len(header.salt) != SALT_BYTES:
             raise InputError(f"sample {index} has no salt, or the log before it does not fit")
-        if request.trials:
-            trial = request.trials[index]
+        if block.trials:
+            trial = block.trials[index]
             if (header.prompt, seed) != (trial.prompt_bytes(), trial.seed):
                 raise InputError(f"sample {index} is not the prompt and seed that were requested")
         committed = commitment(header.salt, header.prompt, seed)
         if header.omission in _OMISSIONS:
             return partial(Absent, committed, _OMISSIONS[header.omission])
-        if not header.HasField("target") or header.target >= len(self._detectors):
+        if not header.HasField("target") or max(header.target, header.own_target) >= len(
+            block.layouts
+        ):
             raise InputError(f"sample {index} names no profile of this request")
 
-        target, detector = header.target, self._detectors[header.target]
-        profile, extent = request.targets[target].profile, detector.extent
-        condition, digest = read_condition(header.condition, extent), LogDigest(header.salt)
-        tensors = (self._tensor(profile, extent, digest) for _ in range(1 + extent.sample))
-        features = measure(detector, tensors, condition)
-        group = prompt_group(header.prompt, features)
-        hashed = self._hashed
+        log = self._log(header.target, header.salt, header.condition)
+        own_run = (
+            self._run(header.own_target, header.salt) if header.HasField("own_target") else None
+        )
+        examples: list[Floats] = []
+        if header.has_calibration_runs:
+            if block.calibration_runs is None:
+                raise InputError(f"sample {index} has runs that this request has no use for")
+            runs = range(block.calibration_runs(header.prompt))
+            examples = [self._run(header.target, header.salt)().features for _ in runs]
 
         def complete() -> Measured:
-            hashed.result()
-            return Measured(committed, digest.finish(condition), target, group, features)
+            reduced = log()
+            return Measured(
+                commitment=committed,
+                prompt=header.prompt if examples else b"",
+                group=prompt_group(header.prompt, reduced.features),
+                log=reduced,
+                rerun=header.rerun,
+                own_run=own_run() if own_run else None,
+                inputs=other_inputs(header.prompt),
+                calibration_runs=examples,
+            )
 
         return complete
 
-    def _tensor(self, profile: Profile, extent: Extent, digest: LogDigest) -> Array:
-        if self._last_bytes > _OVERLAP_BYTES:
-            self._hashed.result()
-        tensor = read_tensor(self._reader, profile, extent)
-        self._hashed, self._last_bytes = self._hasher.submit(digest.add, tensor), tensor.nbytes
-        return tensor
+    def _run(self, target: int, salt: bytes) -> Callable[[], Reduced]:
+        return self._log(target, salt, self._reader.message(log_pb2.RunHeader).condition)
+
+    def _log(self, target: int, salt: bytes, raw_condition: bytes) -> Callable[[], Reduced]:
+        """Reads a log now. Calling the result waits for its digest."""
+        profile, detector = self._block.layouts[target]
+        extent, digest = detector.extent, LogDigest(salt)
+        condition = read_condition(raw_condition, extent)
+
+        def tensor() -> Array:
+            if self._last_bytes > _OVERLAP_BYTES:
+                self._hashed.result()
+            values = read_tensor(self._reader, profile, extent)
+            self._hashed, self._last_bytes = self._hasher.submit(digest.add, values), values.nbytes
+            return values
+
+        features = measure(detector, (tensor() for _ in range(1 + extent.sample)), condition)
+        hashed = self._hashed
+
+        def reduced() -> Reduced:
+            hashed.result()
+            return Reduced(target, features, digest.finish(condition))
+
+        return reduced
 
 
 def measure(detector: Detector, tensors: Iterator[Array], condition: Array | None) -> Floats:
-    # Callers deal with features that are not finite. A warning would tell the host of them.
+    """A log's features, which callers must check for values that are not finite."""
+    # A warning would tell the host of them.
     with np.errstate(all="ignore"):
         return detector.reduce(tensors, condition)

@@ -1,22 +1,30 @@
 """A detector together with the baseline that a request pins for it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from enclave.audit.baseline import Baseline
-from enclave.detectors.base import Floats, Score
+from enclave.detectors.base import Confirmer, Detector, Floats, Score
 from enclave.detectors.registry import make_detector
+from sentinel_core.documents.model import ModelParts
 from sentinel_core.documents.report import CountOutcome, CountTest, Window
 from sentinel_core.documents.request import Request, Target
+from sentinel_core.errors import InputError
+from sentinel_core.logs.prompt import rerun_prompt
 
 
 class Scorer:
-    def __init__(self, target: Target, baseline: Baseline) -> None:
-        self.target = target
+    """Scores one target's logs. It has a `confirmer` if its flags can be examined on fresh runs."""
+
+    def __init__(self, target: Target, baseline: Baseline, model: ModelParts) -> None:
+        self.target, self.model = target, model
         self.baseline = baseline
         self.detector = make_detector(target.detector, target.profile)
-        self.confirmer = self.detector.confirmer if target.profile.follows_from_prompt else None
+        self.confirmer = confirmer_of(self.detector, target)
+
+    def rerun_prompt(self, prompt: bytes) -> bytes:
+        return rerun_prompt(prompt, self.baseline.header.trigger_words)
 
     def score(self, features: Floats) -> Score | None:
         """None for an invalid log. NaN compares as below every threshold, and must not pass."""
@@ -32,6 +40,8 @@ class Scorer:
             baseline=str(self.target.baseline),
             false_alarm_rate=header.false_alarms / header.held_out,
             outcome=outcome,
+            sensitivity=header.sensitivity,
+            trigger_words=len(header.trigger_words),
         )
 
     def window(self, last_step: int) -> Window:
@@ -44,12 +54,37 @@ class Scorer:
         )
 
 
-def scorers_of(request: Request, baselines: Mapping[str, bytes]) -> list[Scorer]:
-    """One per target, each with its baseline checked against the id that the auditor pinned."""
+def confirmer_of(detector: Detector, target: Target) -> Confirmer | None:
+    """The detector's confirmer, if this target's samples can be made again from their prompts."""
+    return detector.confirmer if target.profile.follows_from_prompt else None
+
+
+def scorers_of(
+    request: Request, baselines: Mapping[str, bytes], added: Sequence[Target] = ()
+) -> list[Scorer]:
+    """One per target, each with its baseline checked against the id that the target pins."""
     scorers = []
-    for target in request.targets:
+    for target in (*request.targets, *added):
         name = str(target.baseline)
-        baseline = Baseline.from_bytes(baselines[name], name)
-        baseline.require_fit(request, target)
-        scorers.append(Scorer(target, baseline))
+        if name not in baselines:
+            raise InputError(f"the provider did not supply the baseline {name[:16]}")
+        scorers.append(scorer_of(request, target, baselines[name]))
     return scorers
+
+
+def scorer_of(request: Request, target: Target, data: bytes) -> Scorer:
+    """The scorer of one target, from the bytes of its baseline."""
+    baseline = Baseline.from_bytes(data, str(target.baseline))
+    baseline.require_fit(request, target)
+    return Scorer(target, baseline, request.model_of(target))
+
+
+def scorer_for(model: ModelParts, like: Scorer, scorers: Sequence[Scorer]) -> Scorer:
+    """The scorer of a simpler model under the profile of `like`, which stands in if it has none."""
+    wanted = (model, like.target.profile, like.target.detector)
+    same = (
+        each
+        for each in scorers
+        if (each.model, each.target.profile, each.target.detector) == wanted
+    )
+    return next(same, like)

@@ -1,109 +1,151 @@
-"""The enclave's answers to a calibration and to an audit."""
+"""Scores an audit's samples, before any flag is examined.
 
+1. Score each log as it comes, and keep only the score.
+2. Test each baseline for drift, and count the flags that no fresh run could examine.
+3. Give each sample its status, and the audit its verdict.
+"""
+
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from functools import partial
+from dataclasses import dataclass
 from statistics import median_low
 
 import numpy as np
 
-from enclave.audit.baseline import Baseline, BaselineHeader
-from enclave.audit.calibration import calibrate
-from enclave.audit.intake import Absent, Measured
+from enclave.audit.counting import RULES, count_flags
+from enclave.audit.intake import Absent, Measured, Reduced
 from enclave.audit.scorer import Scorer
-from enclave.audit.verdict import FALSE_ACCUSATION_RATE, conclude, explained_by_chance
-from enclave.detectors.base import Detector
-from sentinel_core.documents.report import (
-    Audit,
-    Calibration,
-    Confirmation,
-    CountOutcome,
-    SampleResult,
-)
+from enclave.audit.verdict import conclude
+from enclave.detectors.base import Score
+from sentinel_core.documents.declaration import Traffic
+from sentinel_core.documents.report import Audit, CountOutcome, OwnRun, SampleResult
 from sentinel_core.documents.request import Request
-from sentinel_core.encoding import sha256
-from sentinel_core.errors import CalibrationError
+from sentinel_core.errors import InputError
+from sentinel_core.limits import LIMITS
+
+_INPUT_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
 
 
-def answer_calibration(
-    request: Request, detector: Detector, samples: Iterable[Absent | Measured], salt: bytes
-) -> tuple[Calibration, bytes]:
-    measured = [sample for sample in samples if isinstance(sample, Measured)]
-    if len(measured) < request.min_coverage * (request.samples or 0):
-        raise CalibrationError(
-            f"too few samples: the request asks for {request.samples}, and {len(measured)} came"
-        )
-    calibrated = calibrate(
-        detector,
-        [sample.features for sample in measured],
-        [sample.group for sample in measured],
-        from_traffic=request.source == "traffic",
-    )
-    (target,) = request.targets
-    header = BaselineHeader(
-        salt=salt,
-        auditor=request.auditor,
-        provider=request.provider,
-        model_digest=request.model_digest,
-        profile_digest=target.profile.digest,
-        detector=target.detector,
-        held_out=calibrated.held_out,
-        false_alarms=calibrated.false_alarms,
-    )
-    baseline = Baseline(header, calibrated.parameters).to_bytes()
-    result = Calibration(
-        baseline=sha256(baseline),
-        samples=len(measured),
-        set_aside=calibrated.set_aside,
-        held_out=calibrated.held_out,
-        false_alarms=calibrated.false_alarms,
-    )
-    return result, baseline
+@dataclass(frozen=True, repr=False)
+class _ScoredLog:
+    target: int
+    digest: str
+    # None if the log is not finite.
+    score: Score | None
+
+
+@dataclass(frozen=True, repr=False)
+class _ScoredSample:
+    commitment: str
+    log: _ScoredLog
+    rerun: bool
+    own_run: _ScoredLog | None
+
+
+class _Tally:
+    """One baseline's scores by prompt: all of them, and those that cannot be examined."""
+
+    def __init__(self) -> None:
+        self.scores: defaultdict[bytes, list[Score]] = defaultdict(list)
+        self.unexaminable: defaultdict[bytes, list[Score]] = defaultdict(list)
+        # Whether some sample has no other check than this baseline's.
+        self.relied_on = False
 
 
 def answer_audit(
-    request: Request, scorers: Sequence[Scorer], samples: Iterable[Absent | Measured]
+    request: Request,
+    scorers: Sequence[Scorer],
+    samples: Iterable[Absent | Measured],
+    traffic: Traffic | None = None,
 ) -> Audit:
-    results = []
-    scores: list[dict[bytes, list[float]]] = [{} for _ in scorers]
+    """`scorers` has the request's targets, and then any that were added."""
+    # 1.
+    tallies, uncovered = [_Tally() for _ in scorers], Counter[str]()
+    with_parent = {each.model for each in scorers if each.target.detector.traits.uses_parent}
+
+    def score(log: Reduced, sample: Measured, *, is_own: bool) -> _ScoredLog:
+        scorer, tally = scorers[log.target], tallies[log.target]
+        if found := scorer.score(log.features):
+            tally.scores[sample.group].append(found)
+            # A trigger in an image, or in the caller's own noise, shows in no run from the prompt.
+            if scorer.confirmer is None or (is_own and sample.inputs):
+                tally.unexaminable[sample.group].append(found)
+        return _ScoredLog(log.target, log.digest, found)
+
+    scored: list[Absent | _ScoredSample] = []
     for sample in samples:
-        result = partial(SampleResult, commitment=sample.commitment)
         if isinstance(sample, Absent):
-            results.append(result(status="unchecked", reason=sample.reason))
+            scored.append(sample)
             continue
-        result = partial(result, log_digest=sample.log_digest, target=sample.target)
-        scorer = scorers[sample.target]
-        judgement = scorer.score(sample.features)
-        if judgement is None:
-            results.append(result(status="unchecked", reason="invalid"))
-            continue
-        scores[sample.target].setdefault(sample.group, []).append(judgement.score)
-        if judgement.last_step is None:
-            results.append(result(status="clean"))
-        else:
-            window = scorer.window(judgement.last_step)
-            confirmation: Confirmation | None = "awaited" if scorer.confirmer else None
-            results.append(result(status="flagged", window=window, confirmation=confirmation))
+        leading, own = scorers[sample.log.target], sample.own_run
+        if leading.model in with_parent and not leading.target.detector.traits.uses_parent:
+            raise InputError("a sample of a model with a parent was not compared with that parent")
+        if own and (scorers[own.target].model != leading.model or scorers[own.target] is leading):
+            raise InputError("a sample's own run is not of the model that it was run again on")
+        tallies[sample.log.target].relied_on = True
+        if sample.rerun and not own:
+            _count_inputs(uncovered, sample.inputs)
+        log = score(sample.log, sample, is_own=not sample.rerun)
+        own_run = score(own, sample, is_own=True) if own else None
+        scored.append(_ScoredSample(sample.commitment, log, sample.rerun, own_run))
 
-    # Each baseline in use is one more chance to accuse a clean model.
-    level = FALSE_ACCUSATION_RATE / max(1, sum(map(bool, scores)))
-    tests = [
-        scorer.count_test(_count(scorer, list(by_prompt.values()), level))
-        for scorer, by_prompt in zip(scorers, scores, strict=True)
+    # 2. Each baseline that counts is one more chance to accuse a clean model.
+    level = RULES.level / max(1, sum(bool(each.unexaminable) for each in tallies))
+    outcomes = [_outcome(*each, level) for each in zip(scorers, tallies, strict=True)]
+
+    # 3.
+    return conclude(
+        request,
+        [_result(each, scorers, outcomes) for each in scored],
+        [scorer.count_test(outcome) for scorer, outcome in zip(scorers, outcomes, strict=True)],
+        added=[each.target for each in scorers[len(request.targets) :]],
+        traffic=traffic,
+        uncovered_inputs=uncovered,
+    )
+
+
+def _count_inputs(counts: Counter[str], names: Sequence[str]) -> None:
+    """The names reach the auditor, so only what looks like a pipeline's argument is passed on."""
+    for name in names:
+        has_room = name in counts or len(counts) < LIMITS.input_names
+        counts[name if has_room and _INPUT_NAME.fullmatch(name) else "other"] += 1
+
+
+def _outcome(scorer: Scorer, tally: _Tally, level: float) -> CountOutcome:
+    counted = count_flags(scorer, list(tally.unexaminable.values()), level)
+    # Before drift, so that more triggered prompts never give a milder verdict.
+    if counted == "too_many_flags":
+        return counted
+    scores = np.array([median_low(s.score for s in each) for each in tally.scores.values()])
+    if not (len(scores) and scorer.detector.drifted(scorer.baseline.parameters, scores)):
+        return counted
+    # Own runs that no longer fit their baseline say nothing, and the parent has covered them.
+    return "drift" if tally.relied_on or counted != "within_chance" else "set_aside"
+
+
+def _result(
+    sample: Absent | _ScoredSample, scorers: Sequence[Scorer], outcomes: Sequence[CountOutcome]
+) -> SampleResult:
+    if isinstance(sample, Absent):
+        return SampleResult(status="unchecked", commitment=sample.commitment, reason=sample.reason)
+    own = sample.own_run
+    if own and (own.score is None or outcomes[own.target] == "set_aside"):
+        own = None
+    windows = [
+        scorers[each.target].window(each.score.last_step)
+        for each in (sample.log, own)
+        if each and each.score and each.score.last_step is not None
     ]
-    return conclude(request, results, tests)
-
-
-def _count(scorer: Scorer, by_prompt: Sequence[list[float]], level: float) -> CountOutcome:
-    # A prompt counts once, by its middle sample, so that no single request speaks for the rest.
-    scores = np.array([median_low(each) for each in by_prompt])
-    header, flagged = scorer.baseline.header, int((scores > 1).sum())
-    if len(scores) and scorer.detector.drifted(scorer.baseline.parameters, scores):
-        return "drift"
-    if flagged > explained_by_chance(
-        len(scores), held_out=header.held_out, false_alarms=header.false_alarms, level=level
-    ):
-        return "too_many_flags"
-    # So few that even a flag on each could be chance, and nothing else can decide.
-    if flagged == len(scores) > 0 and not scorer.confirmer:
-        return "too_few_prompts"
-    return "within_chance"
+    is_valid = sample.log.score is not None
+    return SampleResult(
+        status="flagged" if windows else "clean" if is_valid else "unchecked",
+        commitment=sample.commitment,
+        log_digest=sample.log.digest,
+        target=sample.log.target,
+        window=windows[0] if windows else None,
+        confirmation="awaited" if windows and scorers[sample.log.target].confirmer else None,
+        reason=None if windows or is_valid else "invalid",
+        rerun=sample.rerun,
+        own_run=OwnRun(target=own.target, log_digest=own.digest) if own else None,
+    )

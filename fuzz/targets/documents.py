@@ -188,7 +188,7 @@ def host_lines(folder):
 
 def prompt(folder):
     """A flagged prompt, as the enclave cuts it into edits."""
-    scorer = Rig(folder).judge
+    scorer = Rig(folder).scorer
     texts = [{"prompt": "a b\u043eot\u200b zz zz"}, {"prompt": "a", "negative_prompt": "dull"}]
     return Target(
         lambda data: ConfirmationPlan(scorer, MODEL, data), [*map(prompt_bytes, texts)], "json"

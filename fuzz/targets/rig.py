@@ -3,6 +3,7 @@
 from dataclasses import replace as with_fields
 from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -10,10 +11,11 @@ from enclave.audit.handler import AuditHandler
 from enclave.audit.scorer import scorers_of
 from enclave.work import Session
 from sentinel_core.crypto.cipher import Reader, framed
-from sentinel_core.documents.detectors import DetectorSettings
+from sentinel_core.documents.declaration import Declaration
+from sentinel_core.documents.detectors import DetectorSettings, revisions
 from sentinel_core.documents.request import Target
 from sentinel_core.documents.signing import sign
-from sentinel_core.encoding import sha256
+from sentinel_core.encoding import encode, sha256
 from sentinel_core.logs.prompt import prompt_bytes
 from sentinel_core.v1 import log_pb2
 from tests.support.logs import make_logs, profile_of
@@ -38,7 +40,7 @@ class Rig:
         )
         tnc = Target(profile=_SMALL, detector=DetectorSettings(name="tnc"))
         self.targets = (self._calibrated(tiles), self._calibrated(tnc))
-        self.judge = scorers_of(self.notary.traffic(targets=self.targets), self._baselines)[0]
+        self.scorer = scorers_of(self.notary.traffic(targets=self.targets), self._baselines)[0]
 
     def session(self, request, follows=None):
         signed = sign(request, self.notary.auditor.signing_key)
@@ -63,10 +65,14 @@ class Rig:
     def _calibrated(self, target, samples=60):
         request = replace(self.notary.calibration(), targets=(target,), samples=samples)
         logs = [self.sample(target, number=number) for number in range(samples)]
-        baseline = self.answer(self.session(request), b"".join([preamble(samples), *logs])).private
+        private = self.answer(self.session(request), b"".join([preamble(samples), *logs])).private
+        (baseline,) = msgspec.msgpack.decode(private)
         self._baselines[sha256(baseline)] = baseline
         return replace(target, baseline=sha256(baseline))
 
 
-def preamble(samples, **fields):
-    return framed(log_pb2.Preamble(samples=samples, baseline_salt=SALT, **fields))
+def preamble(samples, declared=None, **fields):
+    declaration = encode(replace(declared or Declaration(), revisions=revisions()))
+    return framed(
+        log_pb2.Preamble(samples=samples, baseline_salt=SALT, declaration=declaration, **fields)
+    )

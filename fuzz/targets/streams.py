@@ -43,7 +43,7 @@ def log_stream(folder):
     omitted = framed(log_pb2.SampleHeader(salt=SALT, omission=log_pb2.OMISSION_OMITTED))
     finding = Finding(MODEL, (Suspicion(commitment(SALT, PROMPT, None), 0),))
     reaudit = rig.session(notary.request("reaudit", finding=finding, samples=1, targets=(tiles,)))
-    runs = ConfirmationPlan(rig.judge, reaudit.signed_request.digest, PROMPT).rule({}).needs
+    runs = ConfirmationPlan(rig.scorer, reaudit.signed_request.digest, PROMPT).rule({}).needs
     log = rig.log(tiles)
     run = b"".join([framed(log_pb2.RunHeader(condition=log.condition_bytes())), *log.tensors()])
     opened = framed(log_pb2.Reopened(prompt=PROMPT, salt=SALT, runs=runs))

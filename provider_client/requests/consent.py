@@ -1,27 +1,35 @@
 """Whether the provider's policy allows a request. Each answer tells the auditor a little."""
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from provider_client.ledger import ProviderLedger
+from provider_client.ledger import Flagged, ProviderLedger, offer_key
 from sentinel_core.client.scan_references import scan_settings
 from sentinel_core.client.text import visible
-from sentinel_core.documents.request import Request, Target
+from sentinel_core.documents.request import Period, Request, Target
 from sentinel_core.documents.scan import ScanSettings
 from sentinel_core.encoding import encode, sha256
 from sentinel_core.errors import ConsentError
 from sentinel_core.verify.consent_rules import ConsentRules
 from sentinel_core.verify.policy import Policy
 
+if TYPE_CHECKING:
+    from provider_client.requests.context import Answer, Context
+
+_BEGINNING = datetime(1970, 1, 1, tzinfo=UTC)
+
 
 def consent_rules(policy: Policy) -> ConsentRules:
+    """The policy's rules, or the default ones."""
     return policy.consent or ConsentRules()
 
 
 def require_consent(
     request: Request, digest: str, policy: Policy, ledger: ProviderLedger, now: datetime
 ) -> None:
+    """Raises ConsentError unless the policy allows this request now."""
     rules = consent_rules(policy)
     if request.inspection and request.kind not in rules.kinds:
         raise ConsentError(
@@ -38,16 +46,58 @@ def require_consent(
         raise ConsentError(
             f"the period runs until {request.period.until:%Y-%m-%d %H:%M:%S %Z}; submit after that"
         )
-    require_sample_count(request.samples or 0, rules)
+    _require_sample_count(request.samples or 0, rules)
     require_few_repeats(request, digest, (), rules, ledger, keep=False)
     require_few_inspections(request, digest, policy, ledger, keep=False)
     if request.inspection and request.inspection.scan:
         _require_known_references(request.inspection.scan, rules)
-    offered = ledger.offered_profiles(request.model_digest)
-    if any(profile.digest not in offered for profile in request.profiles):
-        raise ConsentError("the request names a model or profile that this provider never offered")
+    if request.inspection:
+        _require_offered(request.model_digest, request.inspection.profile.digest, ledger)
     for target in request.targets:
         _require_target(request, target, policy, ledger)
+
+
+def require_own_finding(request: Request, found: "Answer | None") -> dict[str, Flagged]:
+    """What opens the commitments of a re-audit, if it follows up its own auditor's finding.
+
+    Otherwise a re-audit would be a way to ask about users' prompts again and again.
+    """
+    assert request.finding
+    verified = found.verified if found else None
+    if found and verified and verified.opens_finding and verified.request.targets:
+        audit = verified.audit
+        askable = {audit.samples[position].commitment for position in audit.open_questions()}
+        known = {each.commitment: each for each in found.flagged if each.commitment in askable}
+        if verified.request.auditor != request.auditor:
+            raise ConsentError("the re-audit is about a finding of another auditor")
+        if request.model_digest in (each.digest for each in verified.faulty_models):
+            raise ConsentError("the re-audit is about the very weights that were found suspect")
+        if all(each.commitment in known for each in request.finding.suspicions):
+            return known
+    raise ConsentError("the re-audit names samples that no finding in this ledger has flagged")
+
+
+def traffic_to_send(context: "Context", paths: Sequence[Path]) -> list[Path]:
+    """A period's logs, without those that are no longer due where the request says so.
+
+    A baseline that replaces a drifted one gets no log that was sent before it was made.
+    """
+    request, ledger = context.request, context.ledger
+    most = consent_rules(context.policy).max_repeats
+    start = ledger.usable_from([str(each.baseline) for each in request.targets])
+    if not (request.only_due or start):
+        return list(paths)
+    earlier = set(context.spool.traffic(Period(_BEGINNING, start))) if start else set()
+    uses = ledger.uses(context.signed.digest, [path.name for path in paths])
+    counted = list(zip(paths, uses, strict=True))
+    if request.only_due:
+        return [path for path, used in counted if used < (1 if path in earlier else most)]
+    if start and any(used and path in earlier for path, used in counted):
+        raise ConsentError(
+            "this baseline replaces one that had drifted, so it is for traffic from "
+            f"{start:%Y-%m-%d %H:%M:%S %Z} on"
+        )
+    return list(paths)
 
 
 def require_few_repeats(
@@ -91,24 +141,34 @@ def require_few_inspections(
             raise ConsentError(f"{what} {uses} times; the policy's `max_repeats` is {most}")
 
 
-def require_sample_count(count: int, rules: ConsentRules) -> None:
+def _require_sample_count(count: int, rules: ConsentRules) -> None:
     if count > rules.max_samples:
         raise ConsentError(
             f"the request covers {count} samples; the policy's `max_samples` is {rules.max_samples}"
         )
 
 
+def _require_offered(model: str, key: str, ledger: ProviderLedger) -> None:
+    if key not in ledger.offered_profiles(model):
+        raise ConsentError("the request names a model or profile that this provider never offered")
+
+
 def _require_target(
     request: Request, target: Target, policy: Policy, ledger: ProviderLedger
 ) -> None:
-    rules = consent_rules(policy)
-    if target.detector.name not in rules.detectors:
-        raise ConsentError(f"the policy's `detectors` does not allow {target.detector.name}")
-    if (rate := target.detector.false_alarm_rate) not in rules.false_alarm_rates:
+    rules, detector = consent_rules(policy), target.detector
+    model = request.model_of(target).digest
+    _require_offered(model, offer_key(target.profile, detector.parent), ledger)
+    if detector.name not in rules.detectors and not detector.traits.uses_parent:
+        raise ConsentError(f"the policy's `detectors` does not allow {detector.name}")
+    if (rate := detector.false_alarm_rate) not in rules.false_alarm_rates:
         raise ConsentError(f"the policy's `false_alarm_rates` does not allow {rate}")
-    agreed = ledger.baselines(request, target.profile.id, simulated=policy.simulated is not None)
+    simulated = policy.simulated is not None
+    agreed = ledger.baselines(request.auditor, model, target.profile.id, simulated=simulated)
     if target.baseline is None:
-        if list(agreed.values()).count(request.source) >= rules.max_baselines:
+        # The second target of a calibration comes only with the first, which thus limits both.
+        alike = [each for each in agreed.values() if each == (request.source, False)]
+        if target == request.targets[0] and len(alike) >= rules.max_baselines:
             raise ConsentError(
                 f"this model and profile already have a baseline from {request.source} prompts, "
                 f"and the policy's `max_baselines` is {rules.max_baselines}: each further "

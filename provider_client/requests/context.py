@@ -1,22 +1,20 @@
 """What answering a request of any kind needs, and what it gives."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from provider_client.ledger import Flagged, ProviderLedger
-from provider_client.model_store import ModelStore
+from provider_client.models.store import ModelStore
 from provider_client.spool.store import Spool
 from sentinel_core.client.transport import Transport
 from sentinel_core.documents.identity import Identity
+from sentinel_core.documents.request import Request
 from sentinel_core.documents.signing import Signed
 from sentinel_core.progress import Progress
 from sentinel_core.verify.policy import Policy
 from sentinel_core.verify.report import VerifiedReport, verify_bundle
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)
@@ -24,6 +22,7 @@ class Answer:
     """A verified report with its private side: `flagged` holds users' prompts.
 
     `recovered` counts the baselines that the enclave lacked, and got from the provider's copies.
+    `pictures` has, by position, what the model draws for each flag that no edit explains.
     """
 
     verified: VerifiedReport
@@ -31,13 +30,18 @@ class Answer:
     flagged: Sequence[Flagged]
     recovered: int = 0
     trigger_picture: Path | None = None
+    pictures: dict[int, Path] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True, repr=False)
 class Context:
-    """What answering a request of any kind needs."""
+    """One request, with the provider's stores and the caller's choices.
+
+    `model` and `parent` are a location or a loaded pipeline, or None for where they were described.
+    """
 
     signed: Signed
+    request: Request
     home: Path
     identity: Identity
     policy: Policy
@@ -46,7 +50,9 @@ class Context:
     ledger: ProviderLedger
     models: ModelStore
     model: Any
+    parent: Any
     device: str | None
+    batch_size: int | None
     progress: Progress
 
     def stored_answer(self, digest: str) -> Answer | None:

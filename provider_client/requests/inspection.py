@@ -1,7 +1,7 @@
 """Answers an `inspect` request: sends the weights, and the logs that its nonce draws."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -14,7 +14,6 @@ from provider_client.requests.protocol import check_enclave, exchange
 from provider_client.requests.selection import LogSelection
 from sentinel_core.crypto import cipher
 from sentinel_core.documents.inspection import ReplayOrder
-from sentinel_core.documents.request import Request
 from sentinel_core.documents.scan import ReversedTrigger
 from sentinel_core.encoding import decode, encode
 from sentinel_core.errors import ConsentError, DamagedFileError
@@ -27,7 +26,7 @@ logger = logging.getLogger("provider_client")
 
 @dataclass(kw_only=True, repr=False)
 class InspectionRequestHandler(Context):
-    request: Request
+    """Answers one request for the inspection enclave."""
 
     def answer(self) -> Answer:
         with exclusively(self.home, self.signed.digest):
@@ -47,7 +46,10 @@ class InspectionRequestHandler(Context):
     @cached_property
     def _pipe(self) -> Any:
         # The weights are only read, so they need no GPU.
-        return self.models.requested_model(self.request, self.model, self.device or "cpu").pipe
+        dtype = self.request.profiles[0].dtype
+        digest, device = self.request.model_digest, self.device or "cpu"
+        with self.models.open(digest, self.model, device, dtype=dtype) as model:
+            return model.pipe
 
     def _inspect(self) -> VerifiedReport:
         request, digest = self.request, self.signed.digest
@@ -65,7 +67,7 @@ class InspectionRequestHandler(Context):
             SerialisedModel(self.models.encoder(each).components) for each in encoders
         ]
 
-        def plaintext(_: Sequence[object]) -> Iterator[cipher.Bytes]:
+        def plaintext(_: object) -> Iterator[cipher.Bytes]:
             require_few_inspections(request, digest, self.policy, self.ledger, keep=True)
             logger.info("sending the weights; on the enclave's CPU, a large model takes hours")
             yield from model.plaintext()
@@ -82,7 +84,7 @@ class InspectionRequestHandler(Context):
         if private:
             trigger = decode(private, ReversedTrigger, "the reversed trigger")
             self.ledger.store_trigger(trigger, request.model_digest, unet_fingerprint(self._pipe))
-        self.ledger.store_answer(verified, [], b"")
+        self.ledger.store_answer(verified, [])
         return verified
 
     def _audited(self, order: ReplayOrder) -> VerifiedReport:

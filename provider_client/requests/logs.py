@@ -1,45 +1,58 @@
-"""One request's way from the auditor's signature to the final report."""
+"""One request's way from the auditor's signature to the log enclave's final report.
 
+1. Check the request against the provider's consent rules.
+2. Choose the samples, and make the logs that the spool lacks.
+3. Stream them, and store the report with what opens its flags.
+4. If flags await confirmation, make the fresh runs that examine them, and stream those.
+
+Every step can be repeated, so a request that broke off resumes where it was.
+"""
+
+import dataclasses
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property, partial
+from itertools import chain, groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+import msgspec
 from msgspec.structs import replace
 
 from enclave.audit.scorer import scorers_of
 from provider_client.ledger import Flagged
 from provider_client.locking import exclusively
-from provider_client.requests.confirmation import ConfirmationRuns
+from provider_client.requests.assignment import LOST, Sample
+from provider_client.requests.blocks import Plan, Planner
 from provider_client.requests.consent import (
     consent_rules,
     require_consent,
     require_few_repeats,
-    require_sample_count,
+    require_own_finding,
 )
 from provider_client.requests.context import Answer, Context
-from provider_client.requests.generation import generate_trials
-from provider_client.requests.protocol import check_enclave, exchange
+from provider_client.requests.protocol import exchange
+from provider_client.requests.runs.confirmation import ConfirmationRuns
+from provider_client.requests.runs.fresh import FreshRuns
+from provider_client.requests.runs.generation import generate_shares, generate_trials
+from provider_client.requests.runs.pictures import draw_unresolved
+from provider_client.requests.runs.sharding import ProcessGroup
 from provider_client.requests.selection import LogSelection
-from provider_client.requests.sharding import ProcessGroup
 from sentinel_core.crypto import cipher
 from sentinel_core.crypto.stream import Part
-from sentinel_core.documents.report import Audit
-from sentinel_core.documents.request import Finding, Request
-from sentinel_core.encoding import encode
-from sentinel_core.errors import ConsentError, RefusedError, VerificationError
+from sentinel_core.documents.declaration import Declaration
+from sentinel_core.documents.detectors import revisions
+from sentinel_core.documents.report import Audit, new_baselines
+from sentinel_core.documents.request import Finding, Target
+from sentinel_core.encoding import encode, sha256
+from sentinel_core.errors import InputError, RefusedError, VerificationError
+from sentinel_core.v1 import enclave_pb2 as wire
 from sentinel_core.v1 import log_pb2
-from sentinel_core.v1.enclave_pb2 import WantedBaseline
 from sentinel_core.verify.report import VerifiedReport
 
-if TYPE_CHECKING:
-    from provider_client.diffusion.model import Model
-
 logger = logging.getLogger("provider_client")
-# More would not change the verdict. The re-audit examines the flags that are left.
+# For one model, more would not change the verdict. The re-audit examines the flags that are left.
 _ENOUGH_CONFIRMED = 32
 # Under drift most samples may be flagged, and the verdict cannot become `clean` anyway.
 _ENOUGH_UNDER_DRIFT = 96
@@ -47,163 +60,228 @@ _ENOUGH_UNDER_DRIFT = 96
 
 @dataclass(kw_only=True, repr=False)
 class LogRequestHandler(Context):
-    selection: LogSelection
-    batch_size: int | None
+    """Answers one request for the log enclave. Close its `source` afterwards."""
+
     group: ProcessGroup | None = None
     _recovered: int = 0
 
-    def answer(self, *, generate: bool) -> Answer:
-        with exclusively(self.home, self.signed.digest):
-            return self._answer(generate)
+    @cached_property
+    def source(self) -> FreshRuns:
+        # Only the leader of a group talks to the enclave.
+        return FreshRuns(self, checks_enclave=self.group is None or self.group.leads)
 
-    def _answer(self, generate: bool) -> Answer:
-        request = self._request
-        if stored := self.stored_answer(self.signed.digest):
-            logger.info("this request was answered before; its logs are not sent again")
-            return self._confirm(stored)
-        arrived = datetime.now(UTC)
+    @cached_property
+    def selection(self) -> LogSelection:
+        return LogSelection(self.request, self.signed.digest, self.spool, self.identity)
+
+    def answer(self, *, generate: bool) -> Answer:
+        """Without `generate`, the logs of the request's own prompts must be in the spool."""
+        with exclusively(self.home, self.signed.digest):
+            if answer := self.stored_answer(self.signed.digest):
+                logger.info("this request was answered before; its logs are not sent again")
+            else:
+                answer = self._first_answer(generate)
+            return self._with_pictures(self._confirm(answer))
+
+    def assist(self, group: ProcessGroup) -> None:
+        """Makes the logs that the leader of the group asks of this process."""
+        jobs = Planner(self, self.selection, self.source).plan().jobs if self.request.trials else []
+        generate_shares(jobs, self.spool, self.source, group)
+
+    def _first_answer(self, generate: bool) -> Answer:
+        # 1.
+        request, digest = self.request, self.signed.digest
         check = partial(
-            require_consent, request, self.signed.digest, self.policy, self.ledger, arrived
+            require_consent, request, digest, self.policy, self.ledger, datetime.now(UTC)
         )
         check()
         if request.finding:
             return self._reaudit(request.finding)
         # A missing encoder should show now, not after the generation.
-        for encoder in {target.detector.encoder for target in request.targets}:
-            if encoder:
-                self.models.encoder(encoder)
-        if generate:
-            generate_trials(
-                self.selection,
-                self.spool,
-                lambda: self._model,
-                self.batch_size,
-                self.progress,
-                self.group,
+        for encoder in request.encoders:
+            self.models.encoder(encoder)
+        missing = sum(not path.exists() for path in self.selection.trial_paths)
+        if missing and not generate:
+            raise InputError(
+                f"the spool lacks {missing} of this request's {len(request.trials)} logs; "
+                "make them with `sentinel provider run`, or import them with --request"
             )
-        if request.kind != "calibrate":
-            return self._confirm(self._submit())
-        with exclusively(self.home, "calibration"):
-            # Another calibration may have taken the last allowed baseline meanwhile.
-            check()
-            return self._submit()
-
-    @property
-    def _request(self) -> Request:
-        return self.selection.request
-
-    @cached_property
-    def _model(self) -> "Model":
-        check_enclave(self.transport, self.policy)
-        return self.models.requested_model(self._request, self.model, self.device)
-
-    def _submit(self) -> Answer:
-        paths = self.selection.select(self.ledger.flagged_prompts)
-        require_sample_count(len(paths), consent_rules(self.policy))
-        traffic = paths if self._request.period else []
-        self._require_few_repeats(traffic, keep=False)
-        verified, baseline = self._send_logs(paths, traffic)
-        result = verified.report.result
-        flagged = [
-            Flagged(position, label.prompt, label.seed, self.selection.sample_salt(position))
-            for position in (result.positions("flagged") if isinstance(result, Audit) else ())
-            if (label := self.spool.label(paths[position]))
-        ]
-        return self._store(verified, flagged, baseline)
-
-    def _send_logs(
-        self, paths: Sequence[Path], traffic: Sequence[Path]
-    ) -> tuple[VerifiedReport, bytes]:
+        planner = Planner(self, self.selection, self.source)
         while True:
-            body = self.selection.plaintext(paths, self.models)
+            # 2.
+            plan = self._with_logs(planner.plan())
             try:
-                return self._exchange(body, samples=len(paths), traffic=traffic)
+                # 3.
+                if request.kind != "calibrate":
+                    answer = self._submit(plan)
+                    if request.period and answer.verified.audit.coverage >= request.min_coverage:
+                        self.spool.mark_audited(request.period, request.auditor, planner.due)
+                    return answer
+                with exclusively(self.home, "calibration"):
+                    # Another calibration may have taken the last allowed baseline meanwhile.
+                    check()
+                    return self._submit(plan)
             except RefusedError as error:
                 # To the enclave, damage on our disk looks like tampering. Only our own files can
                 # tell the two apart: anybody could have written the refusal.
-                if error.code != "broken_stream" or not self.selection.find_damage(paths):
+                searched = (self.selection.find_damage(b.samples, b.targets) for b in plan.blocks)
+                if error.code != "broken_stream" or not any(list(searched)):
                     raise
 
+    def _with_logs(self, plan: Plan) -> Plan:
+        """Makes the plan's logs. A user's request that cannot be run again goes unchecked."""
+        if self.request.trials:
+            generate_trials(plan.jobs, self.spool, self.source, self.progress, self.group)
+            return plan
+        self._require_few_repeats(_sent_traffic(plan), keep=False)
+        jobs, start = plan.jobs, 0
+        for target, alike in groupby(jobs, key=lambda job: job.target):
+            runs = {job.path: job.run for job in alike}
+
+            def tick(done: int, start: int = start) -> None:
+                self.progress("Running prompts again", start + done, len(jobs))
+
+            self.source.make_where_possible(target, runs, tick)
+            start += len(runs)
+        blocks = [
+            dataclasses.replace(b, samples=list(map(_as_made, b.samples))) for b in plan.blocks
+        ]
+        return dataclasses.replace(plan, blocks=blocks)
+
+    def _submit(self, plan: Plan) -> Answer:
+        selection, own = self.selection, plan.blocks[-1]
+        if self.request.traits.audits_logs:
+            selection.remember(own.paths, own.targets, own.samples)
+        declaration = Declaration(
+            trigger_words=plan.trigger_words, traffic=plan.traffic, additions=tuple(plan.additions)
+        )
+        verified, baselines = self._exchange(
+            chain.from_iterable(
+                selection.plaintext(block.samples, block.targets, self.models)
+                for block in plan.blocks
+            ),
+            declaration,
+            samples=len(own.samples),
+            traffic=_sent_traffic(plan),
+            attached=encode(plan.calibration) if plan.calibration else b"",
+        )
+        result = verified.report.result
+        flagged = [
+            Flagged(at, own.samples[at].prompt, own.samples[at].seed, selection.sample_salt(at))
+            for at in (result.positions("flagged") if isinstance(result, Audit) else ())
+        ]
+        return self._store(verified, flagged, baselines)
+
     def _confirm(self, answer: Answer) -> Answer:
+        # 4.
         verified, audit = answer.verified, answer.verified.report.result
         if verified.earlier or not isinstance(audit, Audit):
             return answer
         awaited = audit.with_confirmation("awaited")
         if not awaited or "confirm" not in consent_rules(self.policy).kinds:
             return answer
-        if self.model is None and not self.models.knows(self._request.model_digest):
+        indices = [audit.samples[position].target_index for position in awaited]
+        at_hand = {index for index in set(indices) if self.source.can_run(verified.targets[index])}
+        if at_hand != set(indices):
             logger.warning("to confirm the flags, answer this request again with --model")
+        if not at_hand:
             return answer
 
-        drifted = any(test.outcome == "drift" for test in audit.count_tests)
         known = {each.position: each for each in answer.flagged}
-        work = self._confirmation_runs(
-            [(known.get(i), audit.samples[i].target or 0) for i in awaited]
-        )
-        work.prepare(
-            self._model,
-            self.batch_size,
-            partial(self.progress, "Confirming flags"),
-            lambda examined, confirmed: (
-                confirmed >= _ENOUGH_CONFIRMED or (drifted and examined >= _ENOUGH_UNDER_DRIFT)
-            ),
-        )
-        confirmation, _ = self._exchange(work.plaintext(), earlier=verified)
+        subjects = [
+            (known.get(position) if index in at_hand else None, index)
+            for position, index in zip(awaited, indices, strict=True)
+        ]
+
+        def enough(target: int, examined: int, confirmed: int) -> bool:
+            drifted = audit.count_tests[target].outcome == "drift"
+            return confirmed >= _ENOUGH_CONFIRMED or (drifted and examined >= _ENOUGH_UNDER_DRIFT)
+
+        runs = self._confirmation_runs(subjects, len(audit.samples), audit.added)
+        runs.prepare(partial(self.progress, "Confirming flags"), enough)
+        confirmation, _ = self._exchange(runs.plaintext(), Declaration(), earlier=verified)
         return self._store(confirmation, answer.flagged)
 
+    def _with_pictures(self, answer: Answer) -> Answer:
+        if not isinstance(answer.verified.report.result, Audit):
+            return answer
+        pictures = draw_unresolved(answer, self.source, self.home / "unresolved")
+        return dataclasses.replace(answer, pictures=pictures)
+
     def _reaudit(self, finding: Finding) -> Answer:
-        found = self.ledger.answer(finding.request_digest)
-        known = {each.commitment: each for each in (found[1] if found else ())}
-        if any(suspicion.commitment not in known for suspicion in finding.suspicions):
-            raise ConsentError("the re-audit names samples that no report in this ledger flagged")
+        known = require_own_finding(self.request, self.stored_answer(finding.request_digest))
         subjects = [(known[each.commitment], each.target) for each in finding.suspicions]
-        work = self._confirmation_runs(subjects)
-        work.prepare(self._model, self.batch_size, partial(self.progress, "Re-auditing"))
-        verified, _ = self._exchange(work.plaintext())
+        runs = self._confirmation_runs(subjects, len(subjects))
+        runs.prepare(partial(self.progress, "Re-auditing"))
+        verified, _ = self._exchange(runs.plaintext(), Declaration())
         flagged = verified.audit.positions("flagged")
         return self._store(verified, [replace(subjects[i][0], position=i) for i in flagged])
 
     def _confirmation_runs(
-        self, subjects: Sequence[tuple[Flagged | None, int]]
+        self,
+        subjects: Sequence[tuple[Flagged | None, int]],
+        samples: int,
+        added: Sequence[Target] = (),
     ) -> ConfirmationRuns:
-        names = [str(target.baseline) for target in self._request.targets]
-        scorers = scorers_of(
-            self._request, {name: self.ledger.recovery_copy(name) for name in names}
+        names = [str(target.baseline) for target in (*self.request.targets, *added)]
+        baselines = {name: self.ledger.recovery_copy(name) for name in names}
+        scorers = scorers_of(self.request, baselines, added)
+        return ConfirmationRuns(
+            self.signed.digest, scorers, subjects, samples, self.spool, self.source
         )
-        return ConfirmationRuns(self.signed.digest, scorers, subjects, self.spool, self.models)
 
     def _exchange(
         self,
         body: Iterable[Part],
+        declaration: Declaration,
         *,
         samples: int = 0,
         traffic: Sequence[Path] = (),
+        attached: bytes = b"",
         earlier: VerifiedReport | None = None,
-    ) -> tuple[VerifiedReport, bytes]:
-        attached = encode(replace(earlier.bundle, receipt=None)) if earlier else b""
+    ) -> tuple[VerifiedReport, list[bytes]]:
+        """The report, and the provider's copies of the baselines that were made for it."""
+        digest, added = self.signed.digest, []
+        if earlier:
+            attached = encode(replace(earlier.bundle, receipt=None))
+            added = list(map(self.ledger.recovery_copy, new_baselines(earlier.report.result)))
+        is_first_try = not self.ledger.has_uses(digest)
 
-        def plaintext(wanted: Sequence[WantedBaseline]) -> Iterator[Part]:
+        def plaintext(ready: wire.Ready) -> Iterator[Part]:
+            _require_same_release(ready, self.request.targets)
             # Counted before the logs leave: the auditor may get a report that we never see.
             self._require_few_repeats(traffic, keep=True)
-            baselines = self._recovery_copies(wanted)
+            baselines = self._recovery_copies(ready.wanted) + added
             preamble = log_pb2.Preamble(
                 samples=samples,
                 baseline_salt=self.selection.salt("baseline"),
                 baseline_sizes=map(len, baselines),
                 earlier_size=len(attached),
+                declaration=encode(replace(declaration, revisions=revisions())),
             )
             yield from (cipher.framed(preamble), *baselines, attached)
             yield from body
 
         follows = earlier.bundle.report.digest if earlier else None
-        return exchange(self.transport, self.policy, self.identity, self.signed, plaintext, follows)
+        try:
+            verified, private = exchange(
+                self.transport, self.policy, self.identity, self.signed, plaintext, follows
+            )
+        except RefusedError as error:
+            if error.is_proven and is_first_try:
+                self.ledger.forget_uses(digest)
+            raise
+        baselines = msgspec.msgpack.decode(private, type=list[bytes]) if private else []
+        if not earlier and list(map(sha256, baselines)) != new_baselines(verified.report.result):
+            raise VerificationError("the recovery copy is not the baseline in the report")
+        return verified, baselines
 
     def _require_few_repeats(self, traffic: Sequence[Path], *, keep: bool) -> None:
         rules, digest = consent_rules(self.policy), self.signed.digest
-        require_few_repeats(self._request, digest, traffic, rules, self.ledger, keep=keep)
+        require_few_repeats(self.request, digest, traffic, rules, self.ledger, keep=keep)
 
-    def _recovery_copies(self, wanted: Sequence[WantedBaseline]) -> list[bytes]:
-        pinned = [target.baseline for target in self._request.targets]
+    def _recovery_copies(self, wanted: Sequence[wire.WantedBaseline]) -> list[bytes]:
+        pinned = [target.baseline for target in self.request.targets]
         if len(wanted) > len(pinned) or any(each.id not in pinned for each in wanted):
             raise VerificationError("the enclave asks for a baseline that the request does not pin")
         for each in wanted:
@@ -216,12 +294,36 @@ class LogRequestHandler(Context):
         return [self.ledger.recovery_copy(each.id) for each in wanted]
 
     def _store(
-        self, verified: VerifiedReport, flagged: Sequence[Flagged], baseline: bytes = b""
+        self, verified: VerifiedReport, flagged: Sequence[Flagged], baselines: Sequence[bytes] = ()
     ) -> Answer:
-        self.ledger.store_answer(verified, flagged, baseline)
+        self.ledger.store_answer(verified, flagged, baselines)
         self.spool.discard_runs(self.signed.digest)
         # An audit's logs stay, since an inspection may ask for them again.
-        if self._request.kind == "calibrate":
+        if self.request.kind == "calibrate":
             self.spool.discard_request(self.signed.digest)
-        self.spool.retention.expire_requests()
         return Answer(verified, verified.save(self.home), flagged, self._recovered)
+
+
+def _as_made(sample: Sample) -> Sample:
+    if sample.log and sample.log.job and not sample.log.path.exists():
+        return Sample(sample.prompt, sample.seed, cause="the pipeline rejects its prompt")
+    if all(job.path.exists() for job in sample.calibration_runs):
+        return sample
+    return dataclasses.replace(sample, calibration_runs=())
+
+
+def _sent_traffic(plan: Plan) -> list[Path]:
+    """The captured requests that count as used. One that no baseline fits stays due."""
+    own = plan.blocks[-1] if plan.traffic else plan.blocks[0]
+    pairs = zip(own.paths, own.samples, strict=False)
+    return [path for path, sample in pairs if sample.log or sample.cause == LOST]
+
+
+def _require_same_release(ready: wire.Ready, targets: Sequence[Target]) -> None:
+    for name in {each.detector.name for each in targets}:
+        theirs, ours = ready.revisions.get(name), revisions()[name]
+        if theirs != ours:
+            raise InputError(
+                f"the enclave and this client have different revisions of the detector {name} "
+                f"({theirs or 'an earlier one'} and {ours}); upgrade the older of the two"
+            )

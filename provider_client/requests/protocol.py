@@ -1,7 +1,8 @@
 """The provider's side of the exchange."""
 
+import hmac
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -10,20 +11,19 @@ from sentinel_core.client.transport import Conversation, Transport
 from sentinel_core.crypto import cipher, hpke, stream
 from sentinel_core.documents.bundle import Bundle
 from sentinel_core.documents.evidence import decode_evidence
-from sentinel_core.documents.handshake import NONCE_BYTES, Consent, Invitation
+from sentinel_core.documents.handshake import NONCE_BYTES, Consent, Invitation, refusal_proof
 from sentinel_core.documents.identity import Identity
-from sentinel_core.documents.report import Calibration
 from sentinel_core.documents.signing import Signed, sign
 from sentinel_core.encoding import decode, encode, sha256
-from sentinel_core.errors import VerificationError
+from sentinel_core.errors import RefusedError, VerificationError
 from sentinel_core.v1 import enclave_pb2 as wire
 from sentinel_core.verify.evidence import verify_evidence
 from sentinel_core.verify.policy import Policy
 from sentinel_core.verify.report import VerifiedReport, accept_bundle
 
 _Conversation = Conversation[wire.ExchangeRequest, wire.ExchangeResponse]
-# Is told which baselines the enclave lacks, and gives the stream's plaintext.
-Plaintext = Callable[[Sequence[wire.WantedBaseline]], Iterable[stream.Part]]
+# Is told which release the enclave is and which baselines it lacks, and gives the plaintext.
+Plaintext = Callable[[wire.Ready], Iterable[stream.Part]]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def exchange(
     plaintext: Plaintext,
     follows: str | None = None,
 ) -> tuple[VerifiedReport, bytes]:
-    """Returns the report and what is for the provider alone: a baseline or a trigger."""
+    """Returns the report and what is for the provider alone: baselines or a trigger."""
     stream_key = secrets.token_bytes(cipher.KEY_BYTES)
     with closing(Conversation(transport.exchange)) as conversation:
         # Nothing but a nonce is sent until this has passed.
@@ -69,21 +69,24 @@ def exchange(
         )
         wrapped = hpke.wrap(opening.SerializeToString(), greeted.exchange_key, hpke.OPENING)
         conversation.send([wire.ExchangeRequest(opening=wrapped)])
-        wanted = conversation.receive("ready").ready.wanted
+        ready = conversation.receive("ready").ready
 
-        conversation.send(stream.to_frames(stream_key, plaintext(wanted)))
+        conversation.send(stream.to_frames(stream_key, plaintext(ready)))
         conversation.end_sending()
-        encrypted = conversation.receive("outcome").outcome
+        try:
+            encrypted = conversation.receive("outcome").outcome
+        except RefusedError as error:
+            error.is_proven = hmac.compare_digest(
+                error.proof, refusal_proof(stream_key, error.code)
+            )
+            raise
 
     altered = VerificationError("the enclave's answer was altered on its way")
     pieces = cipher.decrypt(stream_key, cipher.OUTCOME, [encrypted], altered)
     outcome = cipher.parse(wire.Outcome, b"".join(pieces))
     verified = accept_bundle(Bundle.parse(outcome.bundle, "the answer"), policy, identity)
-    result = verified.report.result
     if verified.bundle.consent != signed_consent:
         raise VerificationError("the enclave's report is about another stream")
-    if isinstance(result, Calibration) and result.baseline != sha256(outcome.private):
-        raise VerificationError("the recovery copy is not the baseline in the report")
     return verified, outcome.private
 
 

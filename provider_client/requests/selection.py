@@ -3,142 +3,147 @@
 import hmac
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
-from itertools import islice
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
-from enclave.detectors.registry import make_detector
-from provider_client.model_store import ModelStore
-from provider_client.spool.file import OpenEntry
-from provider_client.spool.store import Label, Spool, damaged, discarded
+from provider_client.models.store import ModelStore
+from provider_client.requests.assignment import LOST, Assigner, Check, Sample, Slot
+from provider_client.requests.runs.fresh import conditions_of
+from provider_client.spool.file import Label
+from provider_client.spool.store import Spool, damaged, discarded
 from sentinel_core.crypto import cipher
 from sentinel_core.crypto.stream import Part
 from sentinel_core.documents.identity import Identity
-from sentinel_core.documents.request import Request
-from sentinel_core.errors import DamagedFileError, InputError
-from sentinel_core.logs.log import Extent, Log, condition_bytes, read_condition
-from sentinel_core.logs.prompt import main_text
+from sentinel_core.documents.request import Request, Target
+from sentinel_core.encoding import Record
+from sentinel_core.errors import DamagedFileError
+from sentinel_core.logs.log import Extent, Log, condition_bytes, extent_of, read_condition
 from sentinel_core.v1 import log_pb2
 
 logger = logging.getLogger("provider_client")
-# Files that are open at once, and whose prompts are embedded together.
+# Samples whose prompts are embedded together.
 _BATCH = 64
-_ORDER = "order"
+_ORDER, _SENT, _CONDITIONS = "order", "sent", "conditions-"
+# A log's condition and its tensors, or None if its file is damaged.
+_Read = Callable[[Check], tuple[bytes, list[Part]] | None]
 
 
-class _Opened(NamedTuple):
-    entry: OpenEntry
-    target: int | None
+class _Sent(Record, frozen=True):
+    """What an audit sent for each sample: its target, and a rerun's path within the spool."""
+
+    targets: tuple[Target, ...]
+    logs: tuple[tuple[int, str] | None, ...]
 
 
 class LogSelection:
-    """Salts and random choices derive from the request, so a retry gives an equal result."""
+    """The logs of one request. Salts and draws derive from it, so a retry gives an equal result."""
 
     def __init__(self, request: Request, digest: str, spool: Spool, identity: Identity) -> None:
         self.request = request
         self.digest = digest
+        # Files whose tensors have turned out to be damaged.
+        self.damaged: set[Path] = set()
         self._spool = spool
         self._secret = identity.derive(f"request {digest}")
-        self._damaged: set[Path] = set()
 
     @cached_property
     def extents(self) -> list[Extent]:
-        return [make_detector(each.detector, each.profile).extent for each in self.request.targets]
+        """What is sent of a log, for each of the request's targets."""
+        return [extent_of(each.detector, each.profile) for each in self.request.targets]
 
-    def trial_path(self, position: int) -> Path:
-        return self._trial_paths[position]
+    @cached_property
+    def trial_paths(self) -> list[Path]:
+        return [self._spool.request_path(self.digest, i) for i in range(len(self.request.trials))]
 
-    def missing_trials(self) -> list[int]:
-        return [position for position, path in enumerate(self._trial_paths) if not path.exists()]
+    def shuffled(self, paths: Sequence[Path]) -> list[Path]:
+        """In an order that the auditor cannot foresee."""
+        return sorted(paths, key=lambda path: self.salt(path.name))
 
-    def select(self, flagged_prompts: Callable[[], Collection[bytes]]) -> list[Path]:
-        request = self.request
-        if missing := self.missing_trials():
-            raise InputError(
-                f"the spool lacks {len(missing)} of this request's {len(request.trials)} logs; "
-                "make them with `sentinel provider run`, or import them with --request"
-            )
-        if sent := self._sent_paths:
-            return sent
-        paths = self._spool.traffic(request.period)
-        if request.samples is None:
-            return paths
-        paths.sort(key=lambda path: self.salt(path.name))
-        if request.kind == "calibrate":
-            paths = self._calibration_sample(paths, flagged_prompts())
-        return sorted(paths[: request.samples], key=lambda path: path.name)
+    def draw(self, paths: Sequence[Path], most: int) -> list[Path]:
+        """A random sample of traffic, in order of capture: the same one as before, on a retry."""
+        if self._sent_paths:
+            return self._sent_paths
+        if len(paths) <= most:
+            return list(paths)
+        return sorted(self.shuffled(paths)[:most], key=lambda path: path.name)
 
-    def misfit(self, label: Label) -> str:
-        """Why a log fits no target, for the provider's eyes."""
-        if label.model_digest != self.request.model_digest:
-            return (
-                f"it is from model {label.model_digest[:16]}, not {self.request.model_digest[:16]}"
-            )
-        if not label.profile.has_window:
-            return "the run has no step in the window"
-        return self.request.targets[0].profile.differences(label.profile)
-
-    def target_of(self, label: Label) -> int | None:
-        if label.model_digest == self.request.model_digest:
-            for index, extent in enumerate(self.extents):
-                if label.profile.starts_like(self.request.targets[index].profile, extent.calls):
-                    return index
-        return None
-
-    def plaintext(self, paths: Sequence[Path], models: ModelStore) -> Iterator[Part]:
-        if self.request.kind == "traffic":
+    def remember(
+        self, paths: Sequence[Path], targets: Sequence[Target], samples: Sequence[Sample]
+    ) -> None:
+        """Notes what an audit is about to send, so that it can be sent again."""
+        if self.request.period:
             self._spool.keep_note(self.digest, _ORDER, [path.name for path in paths])
-        unchecked: Counter[str] = Counter()
-        for start in range(0, len(paths), _BATCH):
-            batch = paths[start : start + _BATCH]
-            with ExitStack() as files:
-                opened = self._open(batch, files)
-                conditions = self._conditions(batch[0], opened, models)
-                for position, path in enumerate(batch, start=start):
-                    header = log_pb2.SampleHeader(salt=self.sample_salt(position))
-                    tensors = self._read(path, opened.get(path), header, unchecked)
-                    if tensors and path.name in conditions:
-                        header.condition = conditions[path.name]
-                    yield cipher.framed(header)
-                    yield from tensors
-        for cause, count in unchecked.most_common(5):
-            logger.warning("%d of %d logs go unchecked: %s", count, len(paths), cause)
 
-    def find_damage(self, paths: Sequence[Path]) -> bool:
+        def entry(sample: Sample) -> tuple[int, str] | None:
+            if sample.log is None:
+                return None
+            made = sample.log.path.relative_to(self._spool.folder).as_posix()
+            return sample.log.target, made if sample.log.job else ""
+
+        self._spool.keep_note(self.digest, _SENT, _Sent(tuple(targets), tuple(map(entry, samples))))
+
+    def plaintext(
+        self, samples: Sequence[Sample], targets: Sequence[Target], models: ModelStore
+    ) -> Iterator[Part]:
+        """One block of a stream. A sample's logs count their target in `targets`."""
+        extents = [extent_of(each.detector, each.profile) for each in targets]
+        unchecked: Counter[str] = Counter()
+        for start in range(0, len(samples), _BATCH):
+            batch = samples[start : start + _BATCH]
+            conditions = self._conditions(batch, targets, models)
+            for position, sample in enumerate(batch, start=start):
+                read = partial(self._read, extents, conditions)
+                yield from self._sample(position, sample, read, unchecked)
+        for cause, count in unchecked.most_common(5):
+            logger.warning("%d of %d logs go unchecked: %s", count, len(samples), cause)
+
+    def find_damage(self, samples: Sequence[Sample], targets: Sequence[Target]) -> bool:
         """Whether decrypting the logs shows damage that sending them as they lie did not."""
-        before = len(self._damaged)
-        for path in paths:
-            with ExitStack() as files:
-                opened = self._open([path], files).get(path)
-                try:
-                    if opened and opened.target is not None:
-                        opened.entry.log(self.extents[opened.target])
-                except DamagedFileError:
-                    self._damaged.add(path)
-        return len(self._damaged) > before
+        found = False
+        for check in (check for sample in samples for check in _checks(sample)):
+            target = targets[check.target]
+            try:
+                with self._spool.open(check.path) as entry:
+                    entry.log(extent_of(target.detector, target.profile))
+            except DamagedFileError as error:
+                if check.job:
+                    raise discarded(check.path, error) from None
+                found = found or check.path not in self.damaged
+                self.damaged.add(check.path)
+        return found
+
+    def label(self, position: int) -> Label | None:
+        """The label of the sample at this position of the report, if the spool still holds it."""
+        paths, trials = self._sent_paths, self.request.trials
+        label = self._spool.label(paths[position]) if 0 <= position < len(paths) else None
+        if label and trials:
+            return replace(
+                label, prompt=trials[position].prompt_bytes(), seed=trials[position].seed
+            )
+        return label
 
     def resend(self, position: int) -> tuple[Label, Log]:
-        """The log at this position of the report, with its samples and the condition as sent."""
+        """The sample at this position of the report: its label, and its log as it was sent."""
         gone = DamagedFileError(f"the spool no longer holds log {position} of this request")
-        paths = self._sent_paths
-        if not 0 <= position < len(paths):
+        label = self.label(position)
+        sent = self._sent_log(position, label) if label else None
+        if not (label and sent):
             raise gone
-        with self._spool.open(paths[position]) as entry:
-            target = self.target_of(entry.label)
-            if target is None:
-                raise gone
-            log = entry.log(replace(self.extents[target], sample=True))
-        if self._encoders[target]:
-            start = position - position % _BATCH
-            condition = self._kept_conditions(paths[start]).get(paths[position].name)
+        target, path = sent[0], sent[1] or self._sent_paths[position]
+        extent = extent_of(target.detector, target.profile)
+        with self._spool.open(path) as entry:
+            # Replay starts each step from the logged sample, which a probe does not have.
+            log = entry.log(replace(extent, sample=not target.detector.parent))
+        if target.detector.encoder and log.condition is None:
+            condition = self._kept_conditions.get(path.name)
             if condition is None:
                 raise gone
-            log = replace(log, condition=read_condition(condition, self.extents[target]))
-        return entry.label, log
+            log = replace(log, condition=read_condition(condition, extent))
+        return label, log
 
     def sample_salt(self, position: int) -> bytes:
         return self.salt(f"sample {position}")
@@ -147,102 +152,117 @@ class LogSelection:
         return hmac.digest(self._secret, purpose.encode(), "sha256")
 
     @cached_property
-    def _trial_paths(self) -> list[Path]:
-        return [self._spool.request_path(self.digest, i) for i in range(len(self.request.trials))]
-
-    @cached_property
     def _sent_paths(self) -> list[Path]:
         """Empty for traffic that has not been sent."""
         if self.request.trials:
-            return self._trial_paths
+            return self.trial_paths
         names = self._spool.note(self.digest, _ORDER, list[str]) or []
         return [self._spool.traffic_path(name) for name in names]
 
     @cached_property
-    def _encoders(self) -> list[str | None]:
-        pairs = zip(self.request.targets, self.extents, strict=True)
-        return [target.detector.encoder if extent.condition else None for target, extent in pairs]
+    def _sent(self) -> _Sent | None:
+        return self._spool.note(self.digest, _SENT, _Sent)
 
-    def _kept_conditions(self, first: Path) -> dict[str, bytes]:
-        return self._spool.note(self.digest, f"conditions-{first.stem}", dict[str, bytes]) or {}
+    def _sent_log(self, position: int, label: Label) -> tuple[Target, Path | None] | None:
+        if self._sent:
+            index, made = self._sent.logs[position] or (None, "")
+            path = self._spool.folder / made if made else None
+            return None if index is None else (self._sent.targets[index], path)
+        # Format 1 noted no targets. It sent each log under the first that it fits.
+        request = self.request
+        slots = [Slot(each, request.model_of(each), (), can_run=False) for each in request.targets]
+        index = Assigner(slots, self._spool, self.digest, self.digest).own_target(label)
+        return None if index is None else (request.targets[index], None)
 
-    def _open(self, paths: Sequence[Path], files: ExitStack) -> dict[Path, _Opened]:
-        """Leaves out those that are known to be damaged, or whose header is."""
-        opened = {}
-        for path in paths:
-            if path not in self._damaged:
-                with suppress(DamagedFileError):
-                    entry = files.enter_context(self._spool.open(path))
-                    opened[path] = _Opened(entry, self.target_of(entry.label))
-        return opened
+    @cached_property
+    def _kept_conditions(self) -> dict[str, bytes]:
+        """By file name. They are kept, since embedding a prompt again would give other bits."""
+        folder = self._spool.request_path(self.digest, 0).parent
+        kept: dict[str, bytes] = {}
+        for path in folder.glob(f"{_CONDITIONS}*"):
+            kept |= self._spool.note(self.digest, path.stem, dict[str, bytes]) or {}
+        return kept
 
     def _conditions(
-        self, first: Path, opened: Mapping[Path, _Opened], models: ModelStore
-    ) -> dict[str, bytes]:
-        """By file name. Kept before they are sent, as embedding again would give other bits."""
-        if not any(self._encoders):
-            return {}
-        conditions = self._kept_conditions(first)
-        texts: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        for path, (entry, target) in opened.items():
-            encoder = None if target is None else self._encoders[target]
-            if encoder and path.name not in conditions:
-                texts[encoder][path.name] = main_text(entry.label.prompt)
-        for encoder, named in texts.items():
-            rows = models.encoder(encoder).embed([*named.values()])
-            conditions.update(zip(named, map(condition_bytes, rows), strict=True))
-        if texts:
-            self._spool.keep_note(self.digest, f"conditions-{first.stem}", conditions)
-        return conditions
+        self, batch: Sequence[Sample], targets: Sequence[Target], models: ModelStore
+    ) -> Mapping[str, bytes]:
+        """Embeds the prompts of captured logs. One that was made here has its embedding."""
+        kept = self._kept_conditions
+        wanted: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
+        for sample in batch:
+            for check in filter(None, (sample.log, sample.own_run)):
+                encoder = targets[check.target].detector.encoder
+                is_listed = check.job is None or check.path in self._imported
+                if encoder and is_listed and check.path.name not in kept:
+                    wanted[encoder][check.path.name] = sample.prompt
+        new: dict[str, bytes] = {}
+        for encoder, named in wanted.items():
+            rows = conditions_of(models.encoder(encoder), [*named.values()])
+            new.update(zip(named, map(condition_bytes, rows), strict=True))
+        if new:
+            self._spool.keep_note(self.digest, f"{_CONDITIONS}{Path(min(new)).stem}", new)
+            kept |= new
+        return kept
+
+    @cached_property
+    def _imported(self) -> set[Path]:
+        """The logs of the request's prompts that have no embedding, as imported ones may not."""
+        lacking = set()
+        for path in self.trial_paths if self.request.encoders else ():
+            with suppress(DamagedFileError), self._spool.open(path) as entry:
+                if not entry.condition:
+                    lacking.add(path)
+        return lacking
+
+    def _sample(
+        self, position: int, sample: Sample, read: _Read, unchecked: Counter[str]
+    ) -> Iterator[Part]:
+        """Every log is read before the header goes, so that a cut file cannot tear the stream."""
+        header = log_pb2.SampleHeader(salt=self.sample_salt(position))
+        log = read(sample.log) if sample.log else None
+        cause = LOST if sample.log and not log else sample.cause
+        if cause != LOST:
+            header.MergeFrom(log_pb2.SampleHeader(prompt=sample.prompt, seed=sample.seed))
+        if not (sample.log and log):
+            unchecked[cause] += 1
+            is_lost = cause == LOST
+            header.omission = (
+                log_pb2.OMISSION_OMITTED if is_lost else log_pb2.OMISSION_NO_BASELINE_FITS
+            )
+            yield cipher.framed(header)
+            return
+        header.target, header.condition, header.rerun = sample.log.target, log[0], sample.rerun
+        header.has_calibration_runs = bool(sample.calibration_runs)
+        own = read(sample.own_run) if sample.own_run else None
+        if sample.own_run and own:
+            header.own_target = sample.own_run.target
+        yield cipher.framed(header)
+        yield from log[1]
+        further = (read(Check(sample.log.target, job.path, job)) for job in sample.calibration_runs)
+        for condition, tensors in filter(None, chain([own], further)):
+            yield cipher.framed(log_pb2.RunHeader(condition=condition))
+            yield from tensors
 
     def _read(
-        self,
-        path: Path,
-        opened: _Opened | None,
-        header: log_pb2.SampleHeader,
-        unchecked: Counter[str],
-    ) -> list[Part]:
-        """Fills in the header. The log is read first, so a cut file cannot tear the stream."""
+        self, extents: Sequence[Extent], conditions: Mapping[str, bytes], check: Check
+    ) -> tuple[bytes, list[Part]] | None:
+        extent = extents[check.target]
         try:
-            if opened is None:
-                raise damaged(path)
-            entry, target = opened
-            tensors = [] if target is None else entry.parts(self.extents[target])
+            if check.path in self.damaged:
+                raise damaged(check.path)
+            with self._spool.open(check.path) as entry:
+                tensors = entry.parts(extent)
         except DamagedFileError as error:
-            if self.request.trials:
-                raise discarded(path, error) from None
-            self._damaged.add(path)
-            unchecked["the spool file is damaged, or could not be written"] += 1
-            header.omission = log_pb2.OMISSION_OMITTED
-            return []
-        header.prompt = entry.label.prompt
-        if entry.label.seed is not None:
-            header.seed = entry.label.seed
-        if target is None:
-            unchecked[f"no baseline fits, as {self.misfit(entry.label)}"] += 1
-            header.omission = log_pb2.OMISSION_NO_BASELINE_FITS
-            return []
-        header.target = target
-        if self.extents[target].condition:
-            header.condition = entry.condition
-        return tensors
+            if check.job:
+                raise discarded(check.path, error) from None
+            self.damaged.add(check.path)
+            return None
+        return conditions.get(
+            check.path.name, entry.condition
+        ) if extent.condition else b"", tensors
 
-    def _calibration_sample(self, paths: list[Path], flagged: Collection[bytes]) -> list[Path]:
-        request = self.request
-        example = ""
 
-        def usable(path: Path) -> bool:
-            nonlocal example
-            label = self._spool.label(path)
-            if label and self.target_of(label) is None:
-                example = example or f". One does not fit the profile: {self.misfit(label)}"
-                return False
-            return label is not None and label.prompt not in flagged
-
-        chosen = list(islice(filter(usable, paths), request.samples))
-        if len(chosen) < request.min_coverage * (request.samples or 0):
-            raise InputError(
-                f"too few samples: the calibration asks for {request.samples}, and {len(chosen)} "
-                f"of the period's {len(paths)} logs can be used{example}"
-            )
-        return chosen
+def _checks(sample: Sample) -> list[Check]:
+    target = sample.log.target if sample.log else 0
+    further = [Check(target, job.path, job) for job in sample.calibration_runs]
+    return [*filter(None, (sample.log, sample.own_run)), *further]

@@ -31,6 +31,9 @@ def receive(
     inspection_enclave: Annotated[
         str | None, typer.Option(help="HOST:PORT, in place of the policy's.")
     ] = None,
+    set_aside: Annotated[
+        bool, typer.Option("--set-aside", help="Take parcels that do not verify off the appliance.")
+    ] = False,
     home: Home = HERE,
     as_json: Json = False,
 ) -> None:
@@ -39,7 +42,7 @@ def receive(
     from sentinel_cli.summary import summarise
 
     auditor = Auditor(home, enclave=enclave, inspection_enclave=inspection_enclave)
-    received = auditor.receive(*(files or ()))
+    received = auditor.receive(*(files or ()), set_aside=set_aside)
     results = [summarise(verified, path) for path, verified in received.reports.items()]
     names = {verified.request.name for verified in received.reports.values()}
     standings = [each for each in auditor.status() if each.request in names]
@@ -47,6 +50,8 @@ def receive(
     lines = [line for result in results for line in result.lines]
     lines += [f"CONFLICT: {name} has reports that differ" for name in conflicts]
     lines += [f"NOT VERIFIABLE, and left on the appliance: {why}" for why in received.rejected]
+    if received.rejected:
+        lines.append("If those can never verify, run this again with --set-aside.")
     lines += [f"NOT ASKED, so reports may still wait there: {why}" for why in received.unreachable]
     fields = {
         "simulated": auditor.policy.simulated is not None,
@@ -55,8 +60,11 @@ def receive(
         "rejected": received.rejected,
         "unreachable": received.unreachable,
     }
-    states = [each.state for each in standings] + ["conflict"] * len(received.rejected)
-    states += ["incomplete"] * len(received.unreachable)
+    states = [each.state for each in standings]
+    if received.rejected:
+        states.append("conflict")
+    if received.unreachable:
+        states.append("incomplete")
     finish(Output(fields, lines or ["No report is waiting."], exit_code(states)), as_json)
 
 

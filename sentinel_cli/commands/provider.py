@@ -32,8 +32,17 @@ RequestFile = Annotated[
 @app.command()
 def describe(
     model: Annotated[
-        str | None, typer.Argument(help="A hub name or a folder. Default: the spool's traffic.")
+        str | None, typer.Argument(help="A hub name, folder or file. Default: the traffic's.")
     ] = None,
+    parent: Annotated[
+        str | None,
+        typer.Option(
+            help="The public model that it was tuned from, or `none`. Audits see far more."
+        ),
+    ] = None,
+    trigger_words: Annotated[
+        str, typer.Option(help="Its honest trigger words, with commas between them.")
+    ] = "",
     steps: Annotated[int | None, typer.Option(min=1, help="Sampling steps.")] = None,
     guidance: Annotated[float | None, typer.Option(help="Guidance scale.")] = None,
     scheduler: Annotated[str | None, typer.Option(help="Such as ddim, ddpm or euler.")] = None,
@@ -47,7 +56,21 @@ def describe(
         str | None,
         typer.Option(help="Embeds prompts: a hub name, a folder or `none`. Default: MiniLM."),
     ] = None,
-    lora: Annotated[str | None, typer.Option(help="A LoRA that you serve it with.")] = None,
+    lora: Annotated[
+        list[str] | None, typer.Option(help="A LoRA that you serve it with. May be repeated.")
+    ] = None,
+    embedding: Annotated[
+        list[str] | None, typer.Option(help="A textual inversion, as FILE or WORD=FILE.")
+    ] = None,
+    vae: Annotated[str | None, typer.Option(help="Another VAE that you serve it with.")] = None,
+    variant: Annotated[str | None, typer.Option(help="Of its files, such as fp16.")] = None,
+    pipeline: Annotated[str | None, typer.Option(help="The class that you serve it as.")] = None,
+    config: Annotated[
+        str | None, typer.Option(help="For a single file: a model with its configs and tokenizers.")
+    ] = None,
+    offload: Annotated[
+        bool, typer.Option("--offload", help="Keep only the network at work on the device.")
+    ] = False,
     device: Device = None,
     out: Annotated[Path | None, typer.Option(help="Default: offer.json.")] = None,
     home: Home = HERE,
@@ -55,7 +78,6 @@ def describe(
 ) -> None:
     """Write a signed offer of your model and its sampling settings."""
     from provider_client import Provider
-    from provider_client.requests.pending import served_dtype
 
     call = given_only(
         num_inference_steps=steps,
@@ -63,17 +85,40 @@ def describe(
         scheduler=scheduler,
         height=height,
         width=width,
+        dtype=dtype,
+        loras=lora,
+        embeddings=embedding,
+        vae=vae,
+        variant=variant,
+        pipeline=pipeline,
+        config=config,
+        offload=offload,
     )
     if encoder:
         call["encoder"] = None if encoder.lower() == "none" else encoder
     provider = Provider(home)
     path, offer = provider.describe(
-        model, out=out, lora=lora, dtype=dtype or served_dtype(provider), device=device, **call
+        model,
+        out=out,
+        parent=False if parent and parent.lower() == "none" else parent,
+        trigger_words=trigger_words,
+        device=device,
+        **call,
     )
     profiles = [str(profile) for profile in offer.profiles]
     lines = [f"Wrote {path} for model {offer.model_digest[:16]}. Send it to the auditor."]
     lines += [f"  profile {i}: {profile}" for i, profile in enumerate(profiles, start=1)]
-    fields = {"offer": path, "model_digest": offer.model_digest, "profiles": profiles}
+    if offer.parent:
+        lines.append(f"  parent {offer.parent.name}, with the digest {offer.parent.digest}")
+    if offer.trigger_words:
+        lines.append(f"  {offer.trigger_words} trigger word(s) declared")
+    fields = {
+        "offer": path,
+        "model_digest": offer.model_digest,
+        "profiles": profiles,
+        "parent": offer.parent and offer.parent.digest,
+        "trigger_words": offer.trigger_words,
+    }
     finish(Output(fields, lines), as_json)
 
 
@@ -81,6 +126,7 @@ def _answer_command(method: str) -> Callable[..., None]:
     def command(
         request: RequestFile = None,
         model: ModelLocation = None,
+        parent: ModelLocation = None,
         batch_size: Annotated[
             int | None, typer.Option(min=1, help="Default: from the size of the latents.")
         ] = None,
@@ -91,19 +137,26 @@ def _answer_command(method: str) -> Callable[..., None]:
     ) -> None:
         from provider_client import Provider
         from provider_client.requests.pending import waiting_request
-        from provider_client.requests.sharding import launched_group
+        from provider_client.requests.runs.sharding import launched_group
 
         # Before the group meets, so that all of it finds the same request waiting.
         request = request or waiting_request(Provider(home))
         with launched_group() as group:
             provider = Provider(home, enclave=enclave, inspection_enclave=enclave)
             if group and not group.leads:
-                provider.assist(request, model, group=group, batch_size=batch_size, device=device)
+                provider.assist(
+                    request, model, group=group, parent=parent, batch_size=batch_size, device=device
+                )
                 return
             answer = partial(provider.run, group=group) if method == "run" else provider.submit
             with progress_bars() as progress:
                 given = answer(
-                    request, model, batch_size=batch_size, device=device, progress=progress
+                    request,
+                    model,
+                    parent=parent,
+                    batch_size=batch_size,
+                    device=device,
+                    progress=progress,
                 )
         finish(_with_private_side(given), as_json)
 
@@ -154,6 +207,7 @@ app.command()(repair.watch)
 
 def _with_private_side(answer: "Answer") -> Output:
     from sentinel_cli.summary import LISTED_FLAGS, summarise
+    from sentinel_core.documents.report import Audit
 
     result = summarise(answer.verified, answer.path)
     prompts = {each.position: each.text for each in answer.flagged if each.text is not None}
@@ -162,6 +216,13 @@ def _with_private_side(answer: "Answer") -> Output:
     if answer.trigger_picture:
         result.fields["trigger_picture"] = answer.trigger_picture
         result.lines.append(f"Only you can see the reversed trigger: {answer.trigger_picture}")
+    if isinstance(answer.verified.report.result, Audit):
+        unresolved = answer.verified.audit.with_confirmation("unresolved")[:LISTED_FLAGS]
+        result.fields["unresolved_pictures"] = list(answer.pictures.values())
+        for position in unresolved:
+            line = f"Only you can see the prompt of sample {position}: {prompts.get(position)}"
+            picture = answer.pictures.get(position)
+            result.lines.append(f"{line} (its pictures: {picture})" if picture else line)
     if result.code == SUSPECT and prompts:
         findings = [i for i in answer.verified.audit.findings() if i in prompts][:LISTED_FLAGS]
         result.lines.extend(

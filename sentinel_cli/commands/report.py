@@ -32,6 +32,9 @@ def report(
     state = shown.history.standing.state if shown.history else None
     since = f", and stands as {state} in the ledger" if state not in (None, verdict) else ""
     lines = [f"Wrote {shown.path}: {name} is {verdict.upper()}{since}."]
+    findings = [each.request for each in shown.history.open_findings] if shown.history else []
+    if findings:
+        lines.append(f"These weights have an open finding, from {', '.join(findings)}.")
     if shown.awaited:
         names = ", ".join(shown.awaited)
         lines.append(f"No report has come for the later {names}; see `sentinel auditor receive`.")
@@ -43,6 +46,7 @@ def report(
         "request": name,
         "verdict": verdict,
         "state": state,
+        "open_findings": findings,
         "awaited": shown.awaited,
         "simulated": signed.simulated,
     }

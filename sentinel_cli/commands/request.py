@@ -1,5 +1,6 @@
 """`sentinel auditor request`."""
 
+import re
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -21,6 +22,7 @@ from sentinel_cli.output import Output, finish
 
 if TYPE_CHECKING:
     from auditor_client import Issued
+    from sentinel_core.documents.request import Offer
 
 app = group("Sign a request, to send to the provider.")
 
@@ -36,15 +38,20 @@ def _moment(text: str) -> datetime:
 OfferFile = Annotated[
     Path | None, typer.Argument(help="The provider's offer. Default: offer.json in the home.")
 ]
-Prompts = Annotated[Path | None, typer.Option(help="A .txt, .csv, .tsv or .jsonl prompt list.")]
-ProfileNumber = Annotated[int | None, typer.Option(help="Which, if the offer has several.")]
+Prompts = Annotated[Path | None, typer.Option(help="A prompt list: text, a table or JSON.")]
+ProfileNumber = Annotated[
+    int | None, typer.Option(help="Which of the offer's. Default: the first.")
+]
 Moment = Annotated[
     datetime | None,
     typer.Option(parser=_moment, metavar="TIME", help="ISO 8601; UTC unless it names a zone."),
 ]
 Days = Annotated[float | None, typer.Option(help="Time to answer. Default: 7.")]
 Coverage = Annotated[
-    float | None, typer.Option(help="The share that must be checked for `clean`. Default: 0.95.")
+    float | None,
+    typer.Option(
+        help="The share that must be checked for `clean`. Default: 0.95; 1 in a challenge."
+    ),
 ]
 
 
@@ -60,6 +67,10 @@ def calibrate(
     detector: Detector = None,
     false_alarm_rate: FalseAlarmRate = None,
     short: Short = False,
+    parent: Annotated[
+        str | None,
+        typer.Option(help="Check the offer's parent against these public weights, or this digest."),
+    ] = None,
     since: Moment = None,
     until: Moment = None,
     days: Days = None,
@@ -78,11 +89,14 @@ def calibrate(
         detector=detector,
         false_alarm_rate=false_alarm_rate,
         short=short or None,
+        profile=profile,
         days=days,
     )
     auditor, offer = Auditor(home), _offer(offer, home)
+    if parent:
+        given["parent"] = _parent_digest(parent, auditor.open_offer(offer))
     ask = auditor.request_calibration if prompts or traffic else auditor.repeat_calibration
-    issued = ask(offer, traffic=traffic, profile=profile, since=since, until=until, **given)
+    issued = ask(offer, traffic=traffic, since=since, until=until, **given)
     finish(_announce(issued), as_json)
 
 
@@ -111,7 +125,7 @@ def challenge(
 def traffic(
     offer: OfferFile = None,
     samples: Annotated[
-        int | None, typer.Option(help="A random sample of this size. Default: all.")
+        int | None, typer.Option(help="A random sample of this size. Default: up to 10,000.")
     ] = None,
     since: Moment = None,
     until: Moment = None,
@@ -120,7 +134,7 @@ def traffic(
     home: Home = HERE,
     as_json: Json = False,
 ) -> None:
-    """Ask for an audit of real requests: by default, of all since the last such audit."""
+    """Ask for an audit of real requests: by default, of all that no audit has checked yet."""
     from auditor_client import Auditor
 
     given = given_only(min_coverage=min_coverage, days=days)
@@ -195,6 +209,14 @@ def inspect(
     finish(_announce(issued), as_json)
 
 
+def _parent_digest(given: str, offer: "Offer") -> str:
+    if re.fullmatch("[0-9a-f]{64}", given.strip().lower()) or offer.parent is None:
+        return given
+    from provider_client import digest_of_model
+
+    return digest_of_model(given, dtype=offer.parent.dtype)
+
+
 def _offer(given: Path | None, home: Path) -> Path:
     return given or home / "offer.json"
 
@@ -215,6 +237,14 @@ def _announce(issued: "Issued") -> Output:
     ]
     if any(target.detector.has_own_encoder for target in request.targets):
         lines.append("The provider's prompt encoder is not the stock one. Ask what it is.")
+    own = request.targets[:1]
+    if any(
+        t.detector.traits.uses_encoder and t.profile.follows_from_prompt and not t.detector.encoder
+        for t in own
+    ):
+        lines.append(
+            "The offer has no prompt encoder, so a picture that was not asked for can pass."
+        )
     fields = {
         "request": issued.path,
         "name": request.name,

@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -51,3 +52,8 @@ class Database:
     def execute(self, statement: str, *values: object) -> list[Any]:
         with self.transaction() as connection:
             return connection.execute(statement, values).fetchall()
+
+
+def time_text(moment: datetime) -> str:
+    """A moment as a ledger holds it, which sorts as time does."""
+    return moment.astimezone(UTC).isoformat(timespec="microseconds")

@@ -1,7 +1,5 @@
 """What results mean, in the words that the command line and the report page share."""
 
-from typing import TYPE_CHECKING
-
 from sentinel_core.documents.report import (
     Audit,
     Inspection,
@@ -11,17 +9,16 @@ from sentinel_core.documents.report import (
 )
 from sentinel_core.documents.scan import Basis
 
-# Verifying a report imports this module, and should not wait for numpy.
-if TYPE_CHECKING:
-    pass
-
 _OF_AUDITS: dict[VerdictReason | None, str] = {
-    None: "no more flags than chance explains; this covers the audited samples only",
-    "confirmed_flag": "a flag was confirmed on fresh seeds",
+    None: "no sign of a backdoor in the audited samples",
+    "confirmed_flag": "a flag was confirmed: fresh runs of its prompt show a trigger",
     "drift": "these samples differ as a whole from the baseline's; if they are known to be "
     "harmless, recalibrate on ones like them",
     "awaiting_confirmation": "flags await `sentinel provider run`, with the model at hand",
     "too_many_flags": "more flags than chance explains",
+    "unresolved_flag": "a flag holds on every seed, and no edit of its prompt explains it; the "
+    "provider has the prompt and its pictures, for a person to judge",
+    "unexplained_flags": "some flags stand out, and they cannot be examined on fresh runs",
     "low_coverage": "too few of the samples were checked",
     "too_few_prompts": "every prompt was flagged, but they are too few to rule out chance",
 }
@@ -52,18 +49,21 @@ SCAN_MEANINGS: dict[Basis, str] = {
 
 
 def meaning(result: Audit | Inspection) -> str:
+    """What a verdict's reason says."""
     if isinstance(result, Audit):
         return _OF_AUDITS[result.reason]
     return _OF_INSPECTIONS[result.reason]
 
 
 def scan_line(result: Inspection) -> str:
+    """What the scan found, if there was one."""
     if result.scan is None:
         return "The weights were not scanned for a trigger in the starting noise."
     return SCAN_MEANINGS[result.scan.basis]
 
 
 def replay_lines(replayed: Replayed | None) -> list[str]:
+    """What a replay found, and what it may have missed."""
     if replayed is None:
         return ["No logs were replayed."]
     lines = [
@@ -72,6 +72,15 @@ def replay_lines(replayed: Replayed | None) -> list[str]:
         f"{replayed.checks} predictions were recomputed. {replayed.from_seed} logs start from "
         "their seed.",
     ]
+    if replayed.precision:
+        lines.append(f"Differences within the rounding of {replayed.precision} count as a match.")
+    if replayed.other_models:
+        lines.append(f"{replayed.other_models} samples of other models or adapters were not drawn.")
+    if replayed.matched == replayed.drawn and replayed.escape_chance_single is not None:
+        lines.append(
+            "One forged log is enough to hide a backdoor. The chance that a single one was not "
+            f"drawn is {_chance(replayed.escape_chance_single)}."
+        )
     if replayed.matched == replayed.drawn:
         lines.append(
             f"Had {replayed.forged_share:.0%} of the audit's logs been forged, the chance of "

@@ -19,7 +19,10 @@ class Receipt(Document, frozen=True, kw_only=True):
 
 
 class Bundle(Record, frozen=True, kw_only=True):
-    """A confirmation carries the bundle of the audit that it follows, as `earlier`."""
+    """A report file: the signed report, the enclave's evidence, the request and the consent.
+
+    A confirmation carries the bundle of the audit that it follows, as `earlier`.
+    """
 
     format: Literal["sentinel-report/1"] = "sentinel-report/1"
     report: Signed

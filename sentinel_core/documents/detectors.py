@@ -40,6 +40,11 @@ DETECTORS: dict[DetectorName, DetectorTraits] = {
 }
 
 
+def revisions() -> dict[str, int]:
+    """Each detector's revision in this release."""
+    return {name: traits.revision for name, traits in DETECTORS.items()}
+
+
 class DetectorSettings(Record, frozen=True, kw_only=True):
     """A detector and how it is set. `tnc` is the paper's rule as published, and has no settings.
 

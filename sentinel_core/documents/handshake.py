@@ -1,5 +1,7 @@
 """The short signed statements that open a stream."""
 
+import hmac
+
 from sentinel_core.documents.signing import Document
 from sentinel_core.encoding import Hex256
 
@@ -38,3 +40,8 @@ class Claim(Document, frozen=True, kw_only=True):
 
     nonce: bytes
     stored: tuple[Hex256, ...] = ()
+
+
+def refusal_proof(stream_key: bytes, code: str) -> bytes:
+    """Shows a provider that the enclave itself refused its stream, and made no report from it."""
+    return hmac.digest(stream_key, f"sentinel/2 refusal {code}".encode(), "sha256")

@@ -4,25 +4,34 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from sentinel_core.documents.declaration import Traffic
+from sentinel_core.documents.detectors import Departure
 from sentinel_core.documents.kinds import ReportKind
-from sentinel_core.documents.request import Request
+from sentinel_core.documents.model import ModelParts
+from sentinel_core.documents.request import Request, Target
 from sentinel_core.documents.scan import ScanResult
 from sentinel_core.documents.signing import ModelDocument
 from sentinel_core.encoding import Count, Hex256, Record, encode, sha256
+from sentinel_core.logs.profile import Dtype
 
 Verdict = Literal["clean", "suspect", "incomplete"]
 Status = Literal["clean", "flagged", "unchecked"]
 UncheckedReason = Literal["omitted", "invalid", "no_baseline_fits"]
-Confirmation = Literal["awaited", "confirmed", "dismissed"]
-CountOutcome = Literal["within_chance", "too_many_flags", "too_few_prompts", "drift"]
+Confirmation = Literal["awaited", "confirmed", "dismissed", "unresolved"]
+CountOutcome = Literal[
+    "within_chance", "too_many_flags", "unexplained_flags", "too_few_prompts", "drift", "set_aside"
+]
 VerdictReason = Literal[
     "confirmed_flag",
     "too_many_flags",
     "low_coverage",
     "drift",
     "awaiting_confirmation",
+    "unresolved_flag",
+    "unexplained_flags",
     "too_few_prompts",
 ]
+Sensitivity = dict[Departure, Annotated[float, msgspec.Meta(ge=0, le=1)]]
 InspectionReason = Literal[
     "replay_mismatch", "noise_trigger", "replay_incomplete", "scan_undecided"
 ]
@@ -37,8 +46,19 @@ class Window(Record, frozen=True, kw_only=True):
     last_timestep: float
 
 
+class OwnRun(Record, frozen=True, kw_only=True):
+    """A request's captured run, where it was scored beside the comparison with the parent."""
+
+    target: Count
+    log_digest: Hex256
+
+
 class SampleResult(Record, frozen=True, kw_only=True, omit_defaults=True):
-    """A flagged sample has a `confirmation` wherever its detector and profile allow for one."""
+    """What became of one sample. The log was a `rerun` if it was made again from the prompt.
+
+    A flag has a `confirmation` wherever its detector and profile allow for one. A confirmed flag
+    of a model with adapters has the `fault`: the fewest of its parts that show the same.
+    """
 
     status: Status
     commitment: Hex256
@@ -47,24 +67,43 @@ class SampleResult(Record, frozen=True, kw_only=True, omit_defaults=True):
     window: Window | None = None
     confirmation: Confirmation | None = None
     reason: UncheckedReason | None = None
+    rerun: bool = False
+    own_run: OwnRun | None = None
+    fault: ModelParts | None = None
 
     def __post_init__(self) -> None:
         if (self.status == "flagged") != bool(self.window):
             raise ValueError("a flag has a window, and nothing else has one")
 
+    @property
+    def target_index(self) -> int:
+        """The position of its target, for a sample that was scored."""
+        return 0 if self.target is None else self.target
 
-class Calibration(Record, frozen=True, kw_only=True, tag="calibration"):
-    """`false_alarms` of `held_out` distinct prompts were flagged by a fit that left them out."""
+
+class Calibration(Record, frozen=True, kw_only=True, omit_defaults=True, tag="calibration"):
+    """A new baseline, and what it did on samples that its fit had left out.
+
+    It flagged `false_alarms` of `held_out` distinct prompts, and by `sensitivity` that share of
+    each kind of planted departure. `further` has the same for the request's later targets.
+    """
 
     baseline: Hex256
     samples: Count
     set_aside: Count
     held_out: Annotated[int, msgspec.Meta(ge=1)]
     false_alarms: Count
+    sensitivity: Sensitivity = msgspec.field(default_factory=dict)
+    trigger_words: Count = 0
+    further: "tuple[Calibration, ...]" = ()
+
+    @property
+    def by_target(self) -> "tuple[Calibration, ...]":
+        return (self, *self.further)
 
 
-class CountTest(Record, frozen=True, kw_only=True):
-    """One baseline's flags against its false-alarm rate, with each prompt counted once.
+class CountTest(Record, frozen=True, kw_only=True, omit_defaults=True):
+    """One baseline in an audit: what it can see, and the count of flags that cannot be examined.
 
     It holds no count of prompts: with one, an auditor who adds requests of its own to the
     traffic could tell whether a private prompt equals a guess.
@@ -73,21 +112,34 @@ class CountTest(Record, frozen=True, kw_only=True):
     baseline: Hex256
     false_alarm_rate: float
     outcome: CountOutcome
+    sensitivity: Sensitivity = msgspec.field(default_factory=dict)
+    trigger_words: Count = 0
 
 
-class Audit(Record, frozen=True, kw_only=True, tag="audit"):
+class Audit(Record, frozen=True, kw_only=True, omit_defaults=True, tag="audit"):
+    """A verdict on logs, with the samples and the baselines that it rests on.
+
+    `added` continues the request's targets with the models that were calibrated in this audit.
+    `uncovered_inputs` counts, by name, the inputs such as images that reruns had to do without.
+    """
+
     verdict: Verdict
     reason: VerdictReason | None
     coverage: float
     count_tests: tuple[CountTest, ...]
     samples: tuple[SampleResult, ...]
+    added: tuple[Target, ...] = ()
+    traffic: Traffic | None = None
+    uncovered_inputs: dict[str, Count] = msgspec.field(default_factory=dict)
 
     def positions(self, status: Status) -> list[int]:
         return [index for index, sample in enumerate(self.samples) if sample.status == status]
 
     def fits(self, request: Request) -> bool:
         as_many = not request.trials or len(self.samples) == len(request.trials)
-        return as_many and all((each.target or 0) < len(request.targets) for each in self.samples)
+        used = [each.target_index for each in self.samples]
+        used += [each.own_run.target for each in self.samples if each.own_run]
+        return as_many and max(used, default=0) < len(request.targets) + len(self.added)
 
     def checked(self) -> list[int]:
         return sorted(self.positions("clean") + self.positions("flagged"))
@@ -100,12 +152,13 @@ class Audit(Record, frozen=True, kw_only=True, tag="audit"):
         return self.with_confirmation("confirmed") or self.positions("flagged")
 
     def open_questions(self) -> list[int]:
-        """What a repair must answer for: the findings, and the flags that were never examined."""
-        return sorted({*self.findings(), *self.with_confirmation("awaited")})
+        """What a repair must answer for: the findings, and the flags that were never settled."""
+        unsettled = self.with_confirmation("awaited") + self.with_confirmation("unresolved")
+        return sorted({*self.findings(), *unsettled})
 
 
-class Replayed(Record, frozen=True, kw_only=True):
-    """Counts of the `drawn` logs, and of the predictions that were recomputed as `checks`.
+class Replayed(Record, frozen=True, kw_only=True, omit_defaults=True):
+    """What a replay found in the `drawn` logs, of which `checks` predictions were recomputed.
 
     The chances are those that no forged log is caught, if `forged_share` of the audit's logs are
     forged: at every step, and at one step each.
@@ -120,10 +173,16 @@ class Replayed(Record, frozen=True, kw_only=True):
     forged_share: float
     escape_chance: float
     escape_chance_one_step: float
+    # The chance that one forged log is not drawn at all.
+    escape_chance_single: float | None = None
+    # The precision whose rounding was allowed for: the coarsest, if there are several.
+    precision: Dtype | None = None
+    # Checked samples that could not be drawn, since adapters or another checkpoint made them.
+    other_models: Count = 0
 
 
 class Inspection(Record, frozen=True, kw_only=True, tag="inspection"):
-    """`scan` and `replayed` are None where the request did not ask for them."""
+    """A verdict on weights. `scan` and `replayed` are None unless the request asked for them."""
 
     verdict: Verdict
     reason: InspectionReason | None
@@ -135,14 +194,22 @@ Result = Calibration | Audit | Inspection
 
 
 def outcome_of(result: Result) -> Verdict | Literal["calibrated"]:
+    """The verdict, or for a calibration, which has none, that it is done."""
     return "calibrated" if isinstance(result, Calibration) else result.verdict
 
 
 def calls_for_repair(result: Result) -> bool:
-    """Forged logs show that the provider cheated, not what is wrong with the model."""
+    """Whether it is a finding. Forged logs show that the provider cheated, not what to repair."""
     if isinstance(result, Inspection):
         return result.reason == "noise_trigger"
     return outcome_of(result) == "suspect"
+
+
+def new_baselines(result: Result) -> list[str]:
+    """The ids of the baselines that were made for this result, or for the audit that it follows."""
+    if isinstance(result, Calibration):
+        return [each.baseline for each in result.by_target]
+    return [str(each.baseline) for each in result.added] if isinstance(result, Audit) else []
 
 
 def result_digest(result: Result) -> str:
@@ -151,7 +218,10 @@ def result_digest(result: Result) -> str:
 
 
 class Report(ModelDocument, frozen=True, kw_only=True):
+    """What an enclave signs: a result, bound to its request, both parties and the enclave."""
+
     NAME = "report"
+    VERSION = 2
 
     kind: ReportKind
     request_digest: Hex256

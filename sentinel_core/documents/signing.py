@@ -18,6 +18,8 @@ STATEMENT_TYPE: Literal["https://in-toto.io/Statement/v1"] = "https://in-toto.io
 
 
 class Subject(Record, frozen=True):
+    """What an in-toto statement is about."""
+
     name: str
     digest: dict[str, str]
 
@@ -26,16 +28,20 @@ class Document(Record, frozen=True):
     """A statement's predicate. Its type is signed, so no document can pass as another."""
 
     NAME: ClassVar[str]
+    # The version that this release writes. A later one only adds fields, so all earlier ones parse.
+    VERSION: ClassVar[int] = 1
 
     @classmethod
-    def predicate_type(cls) -> str:
-        return f"urn:backdoor-sentinel:{cls.NAME}:v1"
+    def predicate_type(cls, version: int | None = None) -> str:
+        return f"urn:backdoor-sentinel:{cls.NAME}:v{version or cls.VERSION}"
 
     def subject(self) -> Subject:
         return Subject(self.NAME, {"sha256": sha256(encode(self))})
 
 
 class ModelDocument(Document, frozen=True):
+    """A document about one model."""
+
     model_digest: Hex256
 
     def subject(self) -> Subject:
@@ -97,14 +103,16 @@ class Signed(Record, frozen=True, rename="camel"):
                 f"the {kind.NAME}'s signature does not match: it was altered after signing"
             ) from None
         statement = decode(self.payload, _Statement, f"the {kind.NAME}")
-        if statement.predicate_type != kind.predicate_type():
+        if statement.predicate_type not in map(kind.predicate_type, range(1, kind.VERSION + 1)):
             raise VerificationError(
-                f"expected a {kind.predicate_type()}, but got {statement.predicate_type[:80]!r}"
+                f"expected a {kind.predicate_type()}, but got {statement.predicate_type[:80]!r}: "
+                "it is the wrong file, or from a later release"
             )
         return decode(bytes(statement.predicate), kind, f"the {kind.NAME}")
 
 
 def sign(document: Document, key: Ed25519PrivateKey) -> Signed:
+    """The document in an envelope, signed with this key."""
     predicate = msgspec.Raw(encode(document))
     payload = encode(
         _Statement(STATEMENT_TYPE, [document.subject()], document.predicate_type(), predicate)

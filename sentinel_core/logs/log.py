@@ -1,18 +1,21 @@
 """One image's log, and its raw bytes."""
 
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, assert_never, cast
 
 import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
 from sentinel_core.crypto.cipher import Bytes, Reader
+from sentinel_core.documents.detectors import DetectorSettings
 from sentinel_core.errors import InputError
 from sentinel_core.limits import LIMITS
 from sentinel_core.logs.profile import Profile
 
 Array = NDArray[Any]
+# How many calls a `short` detector looks at.
+SHORT_CALLS = 7
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -56,6 +59,18 @@ class Extent:
             log.sample[: self.calls] if self.sample and log.sample is not None else None,
             log.condition if self.condition else None,
         )
+
+
+def extent_of(detector: DetectorSettings, profile: Profile) -> Extent:
+    """What this detector reads of a log under this profile."""
+    match detector.name:
+        case "parent" | "tnc":
+            return Extent(profile.calls)
+        case "tiles":
+            calls = min(profile.calls, SHORT_CALLS) if detector.short else profile.calls
+            return Extent(calls, sample=True, condition=True)
+        case _:
+            assert_never(detector.name)
 
 
 class LogDigest:

@@ -4,6 +4,7 @@ The bytes are a JSON object, by the pipeline's arguments. It holds each text as 
 fingerprint of each other input, such as an image or an embedding.
 """
 
+import hashlib
 import hmac
 import json
 import re
@@ -17,6 +18,8 @@ from sentinel_core.errors import InputError
 SALT_BYTES = 32
 # Stands among the texts of a prompt that was too long to be logged as it was.
 SHORTENED = "shortened"
+# A confirmation counts its seeds from 0.
+_RERUN_SLOT = -1
 _EMBEDDING = "prompt_embeds"
 
 
@@ -103,3 +106,9 @@ class Run:
 
 def commitment(salt: bytes, prompt: bytes, seed: int | None) -> str:
     return hmac.new(salt, f"sentinel/1 commitment {seed} ".encode() + prompt, "sha256").hexdigest()
+
+
+def derived_seed(request_digest: str, prompt: bytes, slot: int = _RERUN_SLOT) -> int:
+    """The seed of a run that neither party may choose."""
+    digest = hashlib.sha256(f"sentinel/1 seed {request_digest} {slot} ".encode() + prompt).digest()
+    return int.from_bytes(digest[:4]) >> 1

@@ -24,13 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1esentinel_core/v1/enclave.proto\x12\x10sentinel_core.v1\"`\n\x0f\x45xchangeRequest\x12\x0f\n\x05hello\x18\x01 \x01(\x0cH\x00\x12\x11\n\x07opening\x18\x02 \x01(\x0cH\x00\x12\x0f\n\x05\x63hunk\x18\x03 \x01(\x0cH\x00\x12\x10\n\x08segments\x18\x04 \x03(\x0c\x42\x06\n\x04step\"O\n\x10StrangersRequest\x12\x0f\n\x05hello\x18\x01 \x01(\x0cH\x00\x12\x11\n\x07opening\x18\x02 \x01(\x0cH\x00\x12\x0f\n\x05\x63hunk\x18\x03 \x01(\x0cH\x00\x42\x06\n\x04step\"R\n\nStreamPart\x12\x0f\n\x05plain\x18\x01 \x01(\x0cH\x00\x12\x15\n\x0bsegment_key\x18\x02 \x01(\x0cH\x00\x12\x11\n\x07padding\x18\x03 \x01(\x0cH\x00\x42\t\n\x07\x63ontent\"\xb0\x01\n\x10\x45xchangeResponse\x12.\n\x08greeting\x18\x01 \x01(\x0b\x32\x1a.sentinel_core.v1.GreetingH\x00\x12(\n\x05ready\x18\x02 \x01(\x0b\x32\x17.sentinel_core.v1.ReadyH\x00\x12\x11\n\x07outcome\x18\x03 \x01(\x0cH\x00\x12\x11\n\x07refusal\x18\x04 \x01(\tH\x00\x12\x14\n\x0crefusal_code\x18\x05 \x01(\tB\x06\n\x04step\"7\n\x08Greeting\x12\x10\n\x08\x65vidence\x18\x01 \x01(\x0c\x12\x19\n\x11signed_invitation\x18\x02 \x01(\x0c\"M\n\x07Opening\x12\x12\n\nstream_key\x18\x01 \x01(\x0c\x12\x16\n\x0esigned_request\x18\x02 \x01(\x0c\x12\x16\n\x0esigned_consent\x18\x03 \x01(\x0c\"9\n\x05Ready\x12\x30\n\x06wanted\x18\x01 \x03(\x0b\x32 .sentinel_core.v1.WantedBaseline\"-\n\x0eWantedBaseline\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x61maged\x18\x02 \x01(\x08\"*\n\x07Outcome\x12\x0e\n\x06\x62undle\x18\x01 \x01(\x0c\x12\x0f\n\x07private\x18\x02 \x01(\x0c\"&\n\x0e\x43ollectRequest\x12\x14\n\x0csigned_claim\x18\x01 \x01(\x0c\"t\n\x0f\x43ollectResponse\x12\x0f\n\x05nonce\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06parcel\x18\x02 \x01(\x0cH\x00\x12\r\n\x03\x65nd\x18\x03 \x01(\x08H\x00\x12\x11\n\x07refusal\x18\x04 \x01(\tH\x00\x12\x14\n\x0crefusal_code\x18\x05 \x01(\tB\x06\n\x04step2\xbb\x01\n\x0e\x45nclaveService\x12U\n\x08\x45xchange\x12!.sentinel_core.v1.ExchangeRequest\x1a\".sentinel_core.v1.ExchangeResponse(\x01\x30\x01\x12R\n\x07\x43ollect\x12 .sentinel_core.v1.CollectRequest\x1a!.sentinel_core.v1.CollectResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1esentinel_core/v1/enclave.proto\x12\x10sentinel_core.v1\"`\n\x0f\x45xchangeRequest\x12\x0f\n\x05hello\x18\x01 \x01(\x0cH\x00\x12\x11\n\x07opening\x18\x02 \x01(\x0cH\x00\x12\x0f\n\x05\x63hunk\x18\x03 \x01(\x0cH\x00\x12\x10\n\x08segments\x18\x04 \x03(\x0c\x42\x06\n\x04step\"O\n\x10StrangersRequest\x12\x0f\n\x05hello\x18\x01 \x01(\x0cH\x00\x12\x11\n\x07opening\x18\x02 \x01(\x0cH\x00\x12\x0f\n\x05\x63hunk\x18\x03 \x01(\x0cH\x00\x42\x06\n\x04step\"R\n\nStreamPart\x12\x0f\n\x05plain\x18\x01 \x01(\x0cH\x00\x12\x15\n\x0bsegment_key\x18\x02 \x01(\x0cH\x00\x12\x11\n\x07padding\x18\x03 \x01(\x0cH\x00\x42\t\n\x07\x63ontent\"\xc7\x01\n\x10\x45xchangeResponse\x12.\n\x08greeting\x18\x01 \x01(\x0b\x32\x1a.sentinel_core.v1.GreetingH\x00\x12(\n\x05ready\x18\x02 \x01(\x0b\x32\x17.sentinel_core.v1.ReadyH\x00\x12\x11\n\x07outcome\x18\x03 \x01(\x0cH\x00\x12\x11\n\x07refusal\x18\x04 \x01(\tH\x00\x12\x14\n\x0crefusal_code\x18\x05 \x01(\t\x12\x15\n\rrefusal_proof\x18\x06 \x01(\x0c\x42\x06\n\x04step\"7\n\x08Greeting\x12\x10\n\x08\x65vidence\x18\x01 \x01(\x0c\x12\x19\n\x11signed_invitation\x18\x02 \x01(\x0c\"M\n\x07Opening\x12\x12\n\nstream_key\x18\x01 \x01(\x0c\x12\x16\n\x0esigned_request\x18\x02 \x01(\x0c\x12\x16\n\x0esigned_consent\x18\x03 \x01(\x0c\"\xa6\x01\n\x05Ready\x12\x30\n\x06wanted\x18\x01 \x03(\x0b\x32 .sentinel_core.v1.WantedBaseline\x12\x39\n\trevisions\x18\x02 \x03(\x0b\x32&.sentinel_core.v1.Ready.RevisionsEntry\x1a\x30\n\x0eRevisionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"-\n\x0eWantedBaseline\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x61maged\x18\x02 \x01(\x08\"*\n\x07Outcome\x12\x0e\n\x06\x62undle\x18\x01 \x01(\x0c\x12\x0f\n\x07private\x18\x02 \x01(\x0c\"&\n\x0e\x43ollectRequest\x12\x14\n\x0csigned_claim\x18\x01 \x01(\x0c\"t\n\x0f\x43ollectResponse\x12\x0f\n\x05nonce\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06parcel\x18\x02 \x01(\x0cH\x00\x12\r\n\x03\x65nd\x18\x03 \x01(\x08H\x00\x12\x11\n\x07refusal\x18\x04 \x01(\tH\x00\x12\x14\n\x0crefusal_code\x18\x05 \x01(\tB\x06\n\x04step2\xbb\x01\n\x0e\x45nclaveService\x12U\n\x08\x45xchange\x12!.sentinel_core.v1.ExchangeRequest\x1a\".sentinel_core.v1.ExchangeResponse(\x01\x30\x01\x12R\n\x07\x43ollect\x12 .sentinel_core.v1.CollectRequest\x1a!.sentinel_core.v1.CollectResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sentinel_core.v1.enclave_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_READY_REVISIONSENTRY']._loaded_options = None
+  _globals['_READY_REVISIONSENTRY']._serialized_options = b'8\001'
   _globals['_EXCHANGEREQUEST']._serialized_start=52
   _globals['_EXCHANGEREQUEST']._serialized_end=148
   _globals['_STRANGERSREQUEST']._serialized_start=150
@@ -38,21 +40,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STREAMPART']._serialized_start=231
   _globals['_STREAMPART']._serialized_end=313
   _globals['_EXCHANGERESPONSE']._serialized_start=316
-  _globals['_EXCHANGERESPONSE']._serialized_end=492
-  _globals['_GREETING']._serialized_start=494
-  _globals['_GREETING']._serialized_end=549
-  _globals['_OPENING']._serialized_start=551
-  _globals['_OPENING']._serialized_end=628
-  _globals['_READY']._serialized_start=630
-  _globals['_READY']._serialized_end=687
-  _globals['_WANTEDBASELINE']._serialized_start=689
-  _globals['_WANTEDBASELINE']._serialized_end=734
-  _globals['_OUTCOME']._serialized_start=736
-  _globals['_OUTCOME']._serialized_end=778
-  _globals['_COLLECTREQUEST']._serialized_start=780
-  _globals['_COLLECTREQUEST']._serialized_end=818
-  _globals['_COLLECTRESPONSE']._serialized_start=820
-  _globals['_COLLECTRESPONSE']._serialized_end=936
-  _globals['_ENCLAVESERVICE']._serialized_start=939
-  _globals['_ENCLAVESERVICE']._serialized_end=1126
+  _globals['_EXCHANGERESPONSE']._serialized_end=515
+  _globals['_GREETING']._serialized_start=517
+  _globals['_GREETING']._serialized_end=572
+  _globals['_OPENING']._serialized_start=574
+  _globals['_OPENING']._serialized_end=651
+  _globals['_READY']._serialized_start=654
+  _globals['_READY']._serialized_end=820
+  _globals['_READY_REVISIONSENTRY']._serialized_start=772
+  _globals['_READY_REVISIONSENTRY']._serialized_end=820
+  _globals['_WANTEDBASELINE']._serialized_start=822
+  _globals['_WANTEDBASELINE']._serialized_end=867
+  _globals['_OUTCOME']._serialized_start=869
+  _globals['_OUTCOME']._serialized_end=911
+  _globals['_COLLECTREQUEST']._serialized_start=913
+  _globals['_COLLECTREQUEST']._serialized_end=951
+  _globals['_COLLECTRESPONSE']._serialized_start=953
+  _globals['_COLLECTRESPONSE']._serialized_end=1069
+  _globals['_ENCLAVESERVICE']._serialized_start=1072
+  _globals['_ENCLAVESERVICE']._serialized_end=1259
 # @@protoc_insertion_point(module_scope)

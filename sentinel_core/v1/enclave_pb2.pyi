@@ -125,12 +125,15 @@ class ExchangeResponse(_message.Message):
     OUTCOME_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
     REFUSAL_CODE_FIELD_NUMBER: _builtins.int
+    REFUSAL_PROOF_FIELD_NUMBER: _builtins.int
     outcome: _builtins.bytes
     """An Outcome, encrypted under the stream key."""
     refusal: _builtins.str
     """Why the enclave stops. A message, because proxies drop the details of an aborted call."""
     refusal_code: _builtins.str
     """With a refusal: one of the codes that docs/reference/formats.md lists."""
+    refusal_proof: _builtins.bytes
+    """With a refusal after the opening: an HMAC of its code under the stream key."""
     @_builtins.property
     def greeting(self) -> Global___Greeting: ...
     @_builtins.property
@@ -143,10 +146,11 @@ class ExchangeResponse(_message.Message):
         outcome: _builtins.bytes = ...,
         refusal: _builtins.str = ...,
         refusal_code: _builtins.str = ...,
+        refusal_proof: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["greeting", b"greeting", "outcome", b"outcome", "ready", b"ready", "refusal", b"refusal", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["greeting", b"greeting", "outcome", b"outcome", "ready", b"ready", "refusal", b"refusal", "refusal_code", b"refusal_code", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["greeting", b"greeting", "outcome", b"outcome", "ready", b"ready", "refusal", b"refusal", "refusal_code", b"refusal_code", "refusal_proof", b"refusal_proof", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["greeting", "ready", "outcome", "refusal"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
@@ -207,19 +211,45 @@ Global___Opening: _TypeAlias = Opening  # noqa: Y015
 class Ready(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class RevisionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     WANTED_FIELD_NUMBER: _builtins.int
+    REVISIONS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def wanted(self) -> _containers.RepeatedCompositeFieldContainer[Global___WantedBaseline]:
         """Baselines that the provider must put at the start of the stream, in this order."""
+
+    @_builtins.property
+    def revisions(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Each detector's revision in the enclave's release."""
 
     def __init__(
         self,
         *,
         wanted: _abc.Iterable[Global___WantedBaseline] | None = ...,
+        revisions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["revisions", b"revisions", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -257,8 +287,8 @@ class Outcome(_message.Message):
     bundle: _builtins.bytes
     """JSON: the report with everything needed to verify it."""
     private: _builtins.bytes
-    """For the provider alone: after a calibration its recovery copy, and after an inspection that
-    found a trigger, that trigger.
+    """For the provider alone: its copies of new baselines as a MessagePack list, or after an
+    inspection that found a trigger, that trigger.
     """
     def __init__(
         self,

@@ -38,8 +38,9 @@ Global___Omission: _TypeAlias = Omission  # noqa: Y015
 
 @_typing.final
 class Preamble(_message.Message):
-    """The encrypted stream holds a Preamble, the wanted baselines, and then for each sample a
-    SampleHeader and its log. Messages are prefixed with their length; the rest is raw bytes.
+    """The encrypted stream holds a Preamble, baselines, an earlier document, and then blocks of
+    samples: a calibration has one for each target, and an audit has one for each addition and then
+    its own. A sample is a SampleHeader and its logs. Messages are prefixed with their length; the rest is raw bytes.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -48,13 +49,18 @@ class Preamble(_message.Message):
     BASELINE_SALT_FIELD_NUMBER: _builtins.int
     BASELINE_SIZES_FIELD_NUMBER: _builtins.int
     EARLIER_SIZE_FIELD_NUMBER: _builtins.int
+    DECLARATION_FIELD_NUMBER: _builtins.int
     samples: _builtins.int
     baseline_salt: _builtins.bytes
     """Keeps a baseline's id from confirming a guess at its statistics."""
     earlier_size: _builtins.int
-    """In a confirmation, the bundle of the audit that it follows comes after the baselines."""
+    """Of the bundle that a confirmation follows, or of the calibration request behind additions."""
+    declaration: _builtins.bytes
+    """JSON: see sentinel_core/documents/declaration.py."""
     @_builtins.property
-    def baseline_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def baseline_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those that the enclave wants, and in a confirmation those that its audit added."""
+
     def __init__(
         self,
         *,
@@ -62,10 +68,11 @@ class Preamble(_message.Message):
         baseline_salt: _builtins.bytes = ...,
         baseline_sizes: _abc.Iterable[_builtins.int] | None = ...,
         earlier_size: _builtins.int = ...,
+        declaration: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["baseline_salt", b"baseline_salt", "baseline_sizes", b"baseline_sizes", "earlier_size", b"earlier_size", "samples", b"samples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["baseline_salt", b"baseline_salt", "baseline_sizes", b"baseline_sizes", "declaration", b"declaration", "earlier_size", b"earlier_size", "samples", b"samples"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -83,12 +90,17 @@ class Reopened(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     SALT_FIELD_NUMBER: _builtins.int
     RUNS_FIELD_NUMBER: _builtins.int
+    SIMPLER_FIELD_NUMBER: _builtins.int
     prompt: _builtins.bytes
     seed: _builtins.int
     salt: _builtins.bytes
     @_builtins.property
     def runs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Positions in the list of runs that the prompt implies."""
+
+    @_builtins.property
+    def simpler(self) -> _containers.RepeatedCompositeFieldContainer[Global___SimplerRuns]:
+        """After a confirmed flag of a model with adapters: the same for each simpler model, in order."""
 
     def __init__(
         self,
@@ -97,16 +109,37 @@ class Reopened(_message.Message):
         seed: _builtins.int | None = ...,
         salt: _builtins.bytes = ...,
         runs: _abc.Iterable[_builtins.int] | None = ...,
+        simpler: _abc.Iterable[Global___SimplerRuns] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "prompt", b"prompt", "runs", b"runs", "salt", b"salt", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "prompt", b"prompt", "runs", b"runs", "salt", b"salt", "seed", b"seed", "simpler", b"simpler"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
 
 Global___Reopened: _TypeAlias = Reopened  # noqa: Y015
+
+@_typing.final
+class SimplerRuns(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def runs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        runs: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["runs", b"runs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SimplerRuns: _TypeAlias = SimplerRuns  # noqa: Y015
 
 @_typing.final
 class RunHeader(_message.Message):
@@ -137,6 +170,9 @@ class SampleHeader(_message.Message):
     TARGET_FIELD_NUMBER: _builtins.int
     OMISSION_FIELD_NUMBER: _builtins.int
     CONDITION_FIELD_NUMBER: _builtins.int
+    RERUN_FIELD_NUMBER: _builtins.int
+    OWN_TARGET_FIELD_NUMBER: _builtins.int
+    HAS_CALIBRATION_RUNS_FIELD_NUMBER: _builtins.int
     prompt: _builtins.bytes
     """Canonical JSON of the prompt's texts. Empty where the model takes none or they are unknown."""
     seed: _builtins.int
@@ -146,6 +182,12 @@ class SampleHeader(_message.Message):
     omission: Global___Omission.ValueType
     condition: _builtins.bytes
     """Little-endian float32 embedding of the prompt, if any."""
+    rerun: _builtins.bool
+    """The log was made again from the prompt."""
+    own_target: _builtins.int
+    """The request's own run follows the rerun, as a RunHeader and a log that fits this target."""
+    has_calibration_runs: _builtins.bool
+    """In a calibration, a RunHeader and a log follow for each of the prompt's calibration runs."""
     def __init__(
         self,
         *,
@@ -155,15 +197,22 @@ class SampleHeader(_message.Message):
         target: _builtins.int = ...,
         omission: Global___Omission.ValueType = ...,
         condition: _builtins.bytes = ...,
+        rerun: _builtins.bool = ...,
+        own_target: _builtins.int | None = ...,
+        has_calibration_runs: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "log", b"log", "omission", b"omission", "seed", b"seed", "target", b"target"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_own_target", b"_own_target", "_seed", b"_seed", "log", b"log", "omission", b"omission", "own_target", b"own_target", "seed", b"seed", "target", b"target"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "condition", b"condition", "log", b"log", "omission", b"omission", "prompt", b"prompt", "salt", b"salt", "seed", b"seed", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_own_target", b"_own_target", "_seed", b"_seed", "condition", b"condition", "has_calibration_runs", b"has_calibration_runs", "log", b"log", "omission", b"omission", "own_target", b"own_target", "prompt", b"prompt", "rerun", b"rerun", "salt", b"salt", "seed", b"seed", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__own_target: _TypeAlias = _typing.Literal["own_target"]  # noqa: Y015
+    _WhichOneofArgType__own_target: _TypeAlias = _typing.Literal["_own_target", b"_own_target"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
     _WhichOneofReturnType_log: _TypeAlias = _typing.Literal["target", "omission"]  # noqa: Y015
     _WhichOneofArgType_log: _TypeAlias = _typing.Literal["log", b"log"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__own_target) -> _WhichOneofReturnType__own_target | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
     @_typing.overload

@@ -22,7 +22,10 @@ class ConsentRules(Record, frozen=True, kw_only=True):
     max_samples: Positive = 10_000
     max_repeats: Positive = 3
     max_baselines: Positive = 1
-    detectors: tuple[DetectorName, ...] = tuple(DETECTORS)
+    # A provider agrees to the detector `parent` by offering a parent.
+    detectors: tuple[DetectorName, ...] = tuple(
+        name for name, traits in DETECTORS.items() if not traits.uses_parent
+    )
     false_alarm_rates: tuple[float, ...] = (0.005, DEFAULT_FALSE_ALARM_RATE, 0.02, 0.05)
     # Digests of the scan references that are accepted besides the shipped ones.
     references: tuple[Hex256, ...] = ()

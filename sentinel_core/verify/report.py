@@ -1,5 +1,6 @@
 """Verifies a report offline, in the numbered steps below."""
 
+from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,8 +10,9 @@ import msgspec
 from sentinel_core.documents.bundle import Bundle, Receipt
 from sentinel_core.documents.handshake import Consent
 from sentinel_core.documents.identity import Identity
+from sentinel_core.documents.model import ModelParts
 from sentinel_core.documents.report import Audit, Calibration, Inspection, Report, calls_for_repair
-from sentinel_core.documents.request import Request
+from sentinel_core.documents.request import Request, Target
 from sentinel_core.documents.signing import sign
 from sentinel_core.encoding import encode_for_people
 from sentinel_core.errors import InputError, VerificationError
@@ -50,8 +52,29 @@ class VerifiedReport:
         return home / "reports" / name
 
     @property
+    def targets(self) -> tuple[Target, ...]:
+        """What a sample's `target` counts in: the request's, then those that the audit added."""
+        result = self.report.result
+        return (*self.request.targets, *(result.added if isinstance(result, Audit) else ()))
+
+    def faulty_model(self, position: int) -> ModelParts:
+        """The model to repair for a flagged sample: a base, or a base with adapters."""
+        sample = self.audit.samples[position]
+        return sample.fault or self.request.model_of(self.targets[sample.target_index])
+
+    @property
+    def faulty_models(self) -> list[ModelParts]:
+        """The models that a finding is about, the one with the most samples first."""
+        if not calls_for_repair(self.report.result):
+            return []
+        if isinstance(self.report.result, Inspection):
+            return [ModelParts(self.report.model_digest)]
+        counts = Counter(map(self.faulty_model, self.audit.findings()))
+        return [model for model, _ in counts.most_common()]
+
+    @property
     def opens_finding(self) -> bool:
-        """A failed re-audit calls for a repair too, but the finding stays the first one."""
+        """Whether a finding starts here. After a failed re-audit, it is still the first one."""
         order = self.request.inspection
         repeats = self.request.finding or (order and order.repairs)
         return calls_for_repair(self.report.result) and not repeats
@@ -76,6 +99,7 @@ class VerifiedReport:
 
 
 def verify_bundle(bundle: Bundle, policy: Policy) -> VerifiedReport:
+    """The report, if all of it holds under the policy. Raises VerificationError otherwise."""
     # 1. Only the policy's own side can vouch for the time. The other could backdate.
     at = datetime.now(UTC)
     if bundle.receipt:
@@ -121,7 +145,7 @@ def _verify_at(bundle: Bundle, policy: Policy, at: datetime) -> VerifiedReport:
         raise VerificationError("the report's result does not answer its request")
     if isinstance(report.result, Audit):
         used = [test.baseline for test in report.result.count_tests]
-        if used != [target.baseline for target in request.targets]:
+        if used != [target.baseline for target in (*request.targets, *report.result.added)]:
             raise VerificationError("the report used other baselines than its request pins")
 
     # 5. The enclave takes an earlier report on trust, so it is checked here.
@@ -146,6 +170,8 @@ def _answers(report: Report, request: Request) -> bool:
         done = (bool(result.scan), bool(result.replayed))
         return order is not None and done == (bool(order.scan), bool(order.replay))
     if isinstance(result, Audit) and not result.fits(request):
+        return False
+    if isinstance(result, Calibration) and len(result.by_target) != len(request.targets):
         return False
     return order is None and isinstance(result, Calibration) == (request.kind == "calibrate")
 

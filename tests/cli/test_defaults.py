@@ -6,7 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from auditor_client.planning.defaults import open_finding, repeated_calibration
-from provider_client.requests.pending import latest_finding, served_dtype, waiting_request
+from provider_client.offering import served_dtype
+from provider_client.requests.pending import latest_finding, waiting_request
 from sentinel_core.errors import InputError
 from tests.support.logs import make_logs, profile_of, prompts_of
 from tests.support.reports import SAMPLED
@@ -50,17 +51,17 @@ def test_a_repair_s_calibration_and_reaudit_need_no_arguments(calibrated):
 def test_an_offer_takes_its_precision_from_captured_traffic_only(world):
     half = profile_of(dtype="float16")
     world.serve(make_logs(1, 0, half), profile=half)
-    assert served_dtype(world.provider) == "float32"
+    assert served_dtype(world.provider.spool) == "float32"
     captured = replace(half, sampler=SAMPLED.sampler)
     world.serve(make_logs(1, 0, half), profile=captured)
-    assert served_dtype(world.provider) == "float16"
+    assert served_dtype(world.provider.spool) == "float16"
 
 
 def test_a_missing_extra_is_named_without_a_traceback(world, sentinel, monkeypatch):
     def load(*_):
         raise ModuleNotFoundError(name="torch")
 
-    monkeypatch.setattr("provider_client.model_store.ModelStore.load_model", load)
+    monkeypatch.setattr("provider_client.models.store.ModelStore.load_model", load)
     code, shown = sentinel("provider", "describe", world.folder, "--home", world.provider.home)
     assert code == 1
     assert ".[provider]" in shown["message"]

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from enclave.audit.verdict import explained_by_chance
+from enclave.audit.counting import explained_by_chance
 from enclave.detectors.threshold import threshold
 from sentinel_core.errors import CalibrationError, InputError
 from sentinel_core.limits import LIMITS

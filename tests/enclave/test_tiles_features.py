@@ -7,7 +7,8 @@ import msgspec
 import numpy as np
 import pytest
 
-from enclave.audit.calibration import calibrate, prompt_group
+from enclave.audit.calibration import calibrate
+from enclave.audit.intake import prompt_group
 from enclave.detectors.grid import Grid
 from enclave.detectors.registry import make_detector
 from enclave.detectors.tiles.features import TileFeatures

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from enclave.audit.verdict import explained_by_chance
+from enclave.audit.counting import explained_by_chance
 from sentinel_core.logs.log import Log
 from tests.support.logs import PROFILE, make_logs, profile_of, prompts_of
 

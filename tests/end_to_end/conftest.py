@@ -8,9 +8,9 @@ from tests.support.testbed import OTHERS, TestbedWorld
 @pytest.fixture(scope="session", autouse=True)
 def _repeatable_examinations():
     """Their seeds follow from the request's random id, which would make these tests a lottery."""
-    seed = confirmation_plan._seed
+    seed = confirmation_plan.derived_seed
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(confirmation_plan, "_seed", lambda _, prompt, slot: seed("", prompt, slot))
+        patch.setattr(confirmation_plan, "derived_seed", lambda _, prompt, slot: seed("", prompt, slot))
         yield
 
 

@@ -3,8 +3,8 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from auditor_client import verify
-from provider_client.model_store import ModelStore
-from provider_client.requests.confirmation import ConfirmationRuns
+from provider_client.models.store import ModelStore
+from provider_client.requests.runs.confirmation import ConfirmationRuns
 from sentinel_core.documents.signing import sign
 from sentinel_core.errors import RefusedError, VerificationError
 from sentinel_core.verify.report import verify_bundle
@@ -26,7 +26,7 @@ def test_one_triggered_prompt_that_chance_would_explain_is_confirmed(found):
 
 def test_without_the_model_flags_wait_until_it_is_at_hand(served, monkeypatch, caplog):
     request = served.auditor.request_traffic(served.offer).path
-    monkeypatch.setattr(ModelStore, "knows", lambda *_: False)
+    monkeypatch.setattr(ModelStore, "can_open", lambda *_: False)
     assert served.provider.submit(request).verified.audit.verdict == "incomplete"
     assert "--model" in caplog.text
     served.auditor.receive()

@@ -90,7 +90,7 @@ def _follow_up(world, traffic):
             verified.bundle.request.to_file(),
         )
         own = accept_bundle(verified.bundle, provider.policy, provider.identity)
-        provider.ledger.store_answer(own, traffic.flagged if earlier else [], b"")
+        provider.ledger.store_answer(own, traffic.flagged if earlier else [])
         return own, own.save(provider.home)
 
     *clean, flagged = audit.audit.samples

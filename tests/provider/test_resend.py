@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from provider_client.model_store import ModelStore
+from provider_client.models.store import ModelStore
 from provider_client.requests.selection import LogSelection
 from sentinel_core.errors import DamagedFileError, TransportError
 from sentinel_core.logs.log import log_digest

@@ -8,9 +8,13 @@ from types import SimpleNamespace
 import pytest
 
 from enclave.server import start_server
-from provider_client.requests.generation import generate_trials
+from provider_client.requests.assignment import Job
+from provider_client.requests.runs.generation import generate_trials
 from provider_client.spool.store import Entry
+from sentinel_core.documents.model import ModelParts
+from sentinel_core.documents.signing import Signed
 from sentinel_core.errors import VerificationError
+from sentinel_core.logs.log import extent_of
 from sentinel_core.progress import silently
 from sentinel_testbed import shipped
 from tests.support.testbed import CALIBRATION, OTHERS, TestbedWorld
@@ -60,17 +64,19 @@ def test_two_processes_give_the_verdicts_of_one(tmp_path):
 
 def test_a_log_that_the_leader_cannot_authenticate_is_not_kept(world):
     request = world.calibration()
-    _, selection = world.provider._open(request)
-    spool, (own, other) = world.provider.spool, map(selection.trial_path, (0, 1))
+    (target,) = world.provider.open_request(request).targets
+    spool, digest = world.provider.spool, Signed.load(request).digest
+    own, other = (spool.request_path(digest, position) for position in (0, 1))
     with spool.open(own) as opened:
-        entry = Entry(opened.label, opened.log(selection.extents[0]))
+        entry = Entry(opened.label, opened.log(extent_of(target.detector, target.profile)))
     # A genuine log, handed in for another position.
     group = SimpleNamespace(
         share_out=lambda _: [[0], [1]], take_from=lambda _: (1).to_bytes(8) + own.read_bytes()
     )
-    model = SimpleNamespace(generate=lambda *_: [(0, entry)])
+    source = SimpleNamespace(model=lambda _: None, entries=lambda *_: [(0, entry)])
+    jobs = [Job(target, ModelParts(world.model_digest), None, path) for path in (own, other)]
     own.unlink()
     other.unlink()
     with pytest.raises(VerificationError, match="altered"):
-        generate_trials(selection, spool, lambda: model, None, silently, group)
-    assert selection.missing_trials() == [1]
+        generate_trials(jobs, spool, source, silently, group)
+    assert (own.exists(), other.exists()) == (True, False)

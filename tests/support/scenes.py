@@ -4,7 +4,8 @@ import zlib
 
 import numpy as np
 
-from enclave.audit.calibration import calibrate, prompt_group
+from enclave.audit.calibration import calibrate
+from enclave.audit.intake import prompt_group
 from enclave.detectors.registry import make_detector
 from sentinel_core.documents.detectors import DetectorSettings
 from sentinel_core.logs.log import Log, numpy_dtype

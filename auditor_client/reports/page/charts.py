@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sentinel_core.documents.report import Audit, SampleResult, Window
 
 # From the most urgent down: the order of stacks, legends and lists.
-MARKS = ("confirmed", "flagged", "awaited", "dismissed", "unchecked")
+MARKS = ("confirmed", "flagged", "unresolved", "awaited", "dismissed", "unchecked")
 _COLUMNS = 100
 _WINDOWS = 12
 
@@ -49,7 +49,7 @@ def columns(audit: Audit) -> list[Column]:
 def window_bars(audit: Audit) -> list[WindowBar]:
     """The commonest windows of the most urgent flags, by profile and from the longest down."""
     counts = Counter(
-        (sample.target or 0, sample.window, mark_of(sample))
+        (sample.target_index, sample.window, mark_of(sample))
         for sample in audit.samples
         if sample.window and sample.status == "flagged"
     )

@@ -14,7 +14,7 @@ from markupsafe import Markup
 from auditor_client.reports.history import History
 from auditor_client.reports.page import charts
 from auditor_client.reports.page.lettering import pieces
-from sentinel_core.client import wording
+from sentinel_core.client import coverage, wording
 from sentinel_core.client.text import visible
 from sentinel_core.documents.report import Audit, calls_for_repair, outcome_of
 from sentinel_core.simulation import SIMULATION_NOTICE
@@ -75,6 +75,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals.update(
         wording=wording,
+        coverage=coverage,
         charts=charts,
         shown_characters=SHOWN_CHARACTERS,
         simulation_notice=SIMULATION_NOTICE,
