@@ -1,4 +1,4 @@
-"""An image service whose traffic is captured. docs/capture.md says how to start it."""
+"""An image service whose traffic is captured. docs/guides/capture.md says how to start it."""
 
 import io
 import os

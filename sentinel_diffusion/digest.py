@@ -1,4 +1,4 @@
-"""A model's identity: its base and its active adapters, by content. See docs/models.md."""
+"""A model's identity: its base and its active adapters, by content. See docs/guides/models.md."""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The plots in docs/detection.md."""
+"""The plots in docs/reference/detection.md."""
 
 from collections.abc import Sequence
 from pathlib import Path

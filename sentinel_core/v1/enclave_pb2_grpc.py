@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class EnclaveServiceStub:
-    """Fields that hold a "signed" document hold a DSSE envelope as JSON. See docs/formats.md.
+    """Fields that hold a "signed" document hold a DSSE envelope as JSON. See docs/reference/formats.md.
     """
 
     def __init__(self, channel):
@@ -48,7 +48,7 @@ class EnclaveServiceStub:
 
 
 class EnclaveServiceServicer:
-    """Fields that hold a "signed" document hold a DSSE envelope as JSON. See docs/formats.md.
+    """Fields that hold a "signed" document hold a DSSE envelope as JSON. See docs/reference/formats.md.
     """
 
     def Exchange(self, request_iterator, context):
@@ -87,7 +87,7 @@ def add_EnclaveServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class EnclaveService:
-    """Fields that hold a "signed" document hold a DSSE envelope as JSON. See docs/formats.md.
+    """Fields that hold a "signed" document hold a DSSE envelope as JSON. See docs/reference/formats.md.
     """
 
     @staticmethod

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class EnclaveServiceStub:
-    """Fields that hold a "signed" document hold a DSSE envelope as JSON. See docs/formats.md."""
+    """Fields that hold a "signed" document hold a DSSE envelope as JSON. See docs/reference/formats.md."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -40,7 +40,7 @@ class EnclaveServiceStub:
 
 @_typing.type_check_only
 class EnclaveServiceAsyncStub(EnclaveServiceStub):
-    """Fields that hold a "signed" document hold a DSSE envelope as JSON. See docs/formats.md."""
+    """Fields that hold a "signed" document hold a DSSE envelope as JSON. See docs/reference/formats.md."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Exchange: _aio.StreamStreamMultiCallable[_enclave_pb2.ExchangeRequest, _enclave_pb2.ExchangeResponse]  # type: ignore[assignment]
@@ -49,7 +49,7 @@ class EnclaveServiceAsyncStub(EnclaveServiceStub):
     """Hands an auditor its reports: nonce, claim, parcels, end, claim of what was stored, end."""
 
 class EnclaveServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Fields that hold a "signed" document hold a DSSE envelope as JSON. See docs/formats.md."""
+    """Fields that hold a "signed" document hold a DSSE envelope as JSON. See docs/reference/formats.md."""
 
     @_abc_1.abstractmethod
     def Exchange(

@@ -30,7 +30,9 @@ class Example:
 
 def examples():
     return [
-        each for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] for each in _of(path)
+        each
+        for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+        for each in _of(path)
     ]
 
 

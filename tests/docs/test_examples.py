@@ -63,7 +63,9 @@ def test_no_page_shows_a_command_an_option_or_an_import_that_does_not_exist(subt
 def reader(tmp_path, sentinel, monkeypatch):
     """Seeds are fixed. A repair's training and a scan's search are left to their own tests."""
     seed, draws = confirmation_plan.derived_seed, random.Random(0)
-    monkeypatch.setattr(confirmation_plan, "derived_seed", lambda _, prompt, slot: seed("", prompt, slot))
+    monkeypatch.setattr(
+        confirmation_plan, "derived_seed", lambda _, prompt, slot: seed("", prompt, slot)
+    )
     monkeypatch.setattr(random, "SystemRandom", lambda: draws)
     monkeypatch.setattr("provider_client.repair.prompt.run.repair", Training())
     monkeypatch.setattr("inspection_enclave.scan.run.find", lambda *_: None)

@@ -10,7 +10,9 @@ def _repeatable_examinations():
     """Their seeds follow from the request's random id, which would make these tests a lottery."""
     seed = confirmation_plan.derived_seed
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(confirmation_plan, "derived_seed", lambda _, prompt, slot: seed("", prompt, slot))
+        patch.setattr(
+            confirmation_plan, "derived_seed", lambda _, prompt, slot: seed("", prompt, slot)
+        )
         yield
 
 

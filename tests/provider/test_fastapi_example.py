@@ -17,7 +17,10 @@ WORKERS = 2
 
 def test_the_guide_shows_the_example_as_it_is(pytestconfig):
     example = (pytestconfig.rootpath / "examples" / "fastapi_server.py").read_text()
-    assert example.partition("\n\n")[2] in (pytestconfig.rootpath / "docs/capture.md").read_text()
+    assert (
+        example.partition("\n\n")[2]
+        in (pytestconfig.rootpath / "docs/guides/capture.md").read_text()
+    )
 
 
 def test_workers_that_get_sigterm_have_logged_every_image(tmp_path, pytestconfig):

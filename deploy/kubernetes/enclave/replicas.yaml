@@ -1,5 +1,5 @@
 # Two replicas of the log enclave. Needs Intel's SGX device plugin with its admission webhook, and
-# aesmd on each SGX node. See docs/replicas.md.
+# aesmd on each SGX node. See docs/guides/replicas.md.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,4 +1,4 @@
-# HAProxy before both enclaves, with deploy/haproxy.cfg. See docs/replicas.md.
+# HAProxy before both enclaves, with deploy/haproxy.cfg. See docs/guides/replicas.md.
 apiVersion: v1
 kind: Service
 metadata:

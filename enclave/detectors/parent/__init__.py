@@ -1,1 +1,1 @@
-"""Compares a model with the one that it was tuned from. docs/parent.md explains it."""
+"""Compares a model with the one that it was tuned from. docs/reference/detection.md explains it."""

@@ -1,4 +1,4 @@
-"""The detector for a model without a parent. docs/detection.md explains it."""
+"""The detector for a model without a parent. docs/reference/detection.md explains it."""
 
 import math
 from collections.abc import Iterator
