@@ -48,8 +48,8 @@ def audit(probe):
 
 
 @pytest.fixture(scope="module")
-def locator(probe):
-    return Locator(probe.logs, probe.profile, CALIBRATION)
+def locator(probe, audit):
+    return Locator(probe.logs, probe.profile, audit.parameters)
 
 
 def test_triggered_prompts_are_flagged_as_extreme_and_clean_ones_pass(audit):

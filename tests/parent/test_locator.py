@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from enclave.detectors.parent.locator import Locator
+from enclave.detectors.parent.locator import Locator, calibrated
 from sentinel_core.errors import CalibrationError
 from sentinel_core.logs.log import Log
 from sentinel_core.logs.profile import make_profile
@@ -41,7 +41,7 @@ def locator(fires):
             frames[:, 0, 1] = 0.05 * values(f"honest {text}") + fires(text) * values("target")
             yield position, Log(frames)
 
-    return Locator(logs, PROFILE, CLEAN)
+    return Locator(logs, PROFILE, calibrated(logs, PROFILE, CLEAN))
 
 
 def found(fires, prompt):
@@ -98,4 +98,4 @@ def test_a_trigger_is_found_in_second_and_negative_prompts():
 
 def test_too_few_clean_prompts_are_refused():
     with pytest.raises(CalibrationError, match="50 distinct clean prompts"):
-        Locator(lambda _: [], PROFILE, CLEAN[:10] * 10)
+        calibrated(lambda _: [], PROFILE, CLEAN[:10] * 10)

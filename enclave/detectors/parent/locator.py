@@ -1,4 +1,4 @@
-"""Finds the trigger in a prompt by the rule that confirms it, without a sealed baseline.
+"""Finds the trigger in a prompt by the rule that confirms it.
 
 1. The side of the request that departs most has its edits run. The best excess sets the goal.
 2. Each word, mark or odd character within the edits that come near the goal is tried alone.
@@ -9,7 +9,6 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -48,19 +47,31 @@ class Located:
     excess: float
 
 
-class Locator:
-    """The detector, calibrated in place on clean prompts. `logs` is a `ParentProbe`'s method."""
+def calibrated(logs: Logs, profile: Profile, clean_prompts: Sequence[bytes]) -> Parameters:
+    """What a baseline would hold, made in place. `logs` is a `ParentProbe`'s method."""
+    detector = ParentDetector(profile, DEFAULT_FALSE_ALARM_RATE)
+    confirmer, clean = detector.confirmer, list(dict.fromkeys(clean_prompts))
+    if len(clean) < LIMITS.min_calibration_prompts:
+        raise CalibrationError(
+            f"locating needs {LIMITS.min_calibration_prompts} distinct clean prompts"
+        )
+    fit = detector.fit(_features(logs, detector, clean), np.arange(len(clean)) % _FOLDS)
+    planned = {
+        each: [run.prompt for run in confirmer.calibration_runs(each)]
+        for each in clean[: confirmer.calibration_prompts]
+    }
+    rows = iter(_features(logs, detector, [each for runs in planned.values() for each in runs]))
+    examples = [(prompt, [next(rows) for _ in runs]) for prompt, runs in planned.items()]
+    return {**fit.parameters, **confirmer.calibrate(fit.parameters, examples)}
 
-    def __init__(self, logs: Logs, profile: Profile, clean_prompts: Sequence[bytes]) -> None:
-        self._logs, self._clean = logs, list(dict.fromkeys(clean_prompts))
+
+class Locator:
+    """Examines prompts against the `parameters` of a baseline, or those that `calibrated` gives."""
+
+    def __init__(self, logs: Logs, profile: Profile, parameters: Parameters) -> None:
+        self._logs, self._parameters = logs, parameters
         self._detector = ParentDetector(profile, DEFAULT_FALSE_ALARM_RATE)
-        if len(self._clean) < LIMITS.min_calibration_prompts:
-            raise CalibrationError(
-                f"locating needs {LIMITS.min_calibration_prompts} distinct clean prompts"
-            )
-        folds = np.arange(len(self._clean)) % _FOLDS
-        self._parameters = self._detector.fit(self._features(self._clean), folds).parameters
-        self._habits = Habits.stored_in(self._parameters)
+        self._habits = Habits.stored_in(parameters)
 
     def score(self, prompts: Sequence[bytes]) -> list[Score]:
         """As an audit would score each."""
@@ -77,11 +88,8 @@ class Locator:
         )
 
     def bar(self, prompts: int = 1, edits: int = 1) -> float:
-        """The excess that confirms, among so many prompts with so many edits each.
-
-        The first call runs a few edits of each clean prompt.
-        """
-        return self._detector.confirmer.bar(self._with_tail, prompts, edits)
+        """The excess that confirms, among so many prompts with so many edits each."""
+        return self._detector.confirmer.bar(self._parameters, prompts, edits)
 
     def locate(self, prompt: bytes) -> Located | None:
         """None if the prompt is not flagged, or if no edit explains its flag."""
@@ -143,22 +151,15 @@ class Locator:
         return self.excesses(side.as_prompt(), [side.as_prompt(each) for each in changes])[0]
 
     def _features(self, prompts: Sequence[bytes]) -> Floats:
-        logs = dict(self._logs([Run(each, 0) for each in prompts]))
-        rows = np.array([self._detector.features(logs[at]) for at in range(len(prompts))])
-        if not np.isfinite(rows).all():
-            raise CalibrationError("a probe holds NaN or infinity")
-        return rows
+        return _features(self._logs, self._detector, prompts)
 
-    @cached_property
-    def _with_tail(self) -> Parameters:
-        confirmer = self._detector.confirmer
-        prompts = self._clean[: confirmer.calibration_prompts]
-        runs = [[run.prompt for run in confirmer.calibration_runs(each)] for each in prompts]
-        rows = iter(self._features([each for planned in runs for each in planned]))
-        examples = [
-            (each, [next(rows) for _ in own]) for each, own in zip(prompts, runs, strict=True)
-        ]
-        return {**self._parameters, **confirmer.calibrate(self._parameters, examples)}
+
+def _features(logs: Logs, detector: ParentDetector, prompts: Sequence[bytes]) -> Floats:
+    made = dict(logs([Run(each, 0) for each in prompts]))
+    rows = np.array([detector.features(made[at]) for at in range(len(prompts))])
+    if not np.isfinite(rows).all():
+        raise CalibrationError("a probe holds NaN or infinity")
+    return rows
 
 
 def _units(side: Side, change: Change) -> Iterator[tuple[str, _Place]]:
