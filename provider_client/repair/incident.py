@@ -10,6 +10,7 @@ from sentinel_core.logs.profile import Profile
 from sentinel_core.logs.prompt import main_text, prompt_bytes, rerun_prompt
 
 if TYPE_CHECKING:
+    from enclave.detectors.base import Parameters
     from provider_client.repair.locate.triggers import PromptTrigger
 
 
@@ -25,11 +26,15 @@ class Incident:
     confirmed: bool = False
     # The provider's declared trigger words, which are never located and must keep working.
     trigger_words: Sequence[str] = ()
+    # Those of them that the model's own adapters state. A repaired LoRA states them too.
+    adapter_words: Sequence[str] = ()
     # Loads the parent's pipeline, which is not kept in memory during training.
     load_parent: Callable[[], Any] | None = None
     # The digest from which the audit's probes took their noise. By default, the pipeline's own.
     probed_digest: str | None = None
-    # Prompts that the audit found clean, which show how far the model usually is from its parent.
+    # How far the model usually is from its parent: the audit's baseline for the detector `parent`,
+    # or else prompts that the audit found clean, from which one is made.
+    baseline: "Parameters | None" = None
     clean_prompts: Sequence[str] = ()
     # Triggers that are known already. With any, none is looked for.
     known_triggers: Sequence["PromptTrigger"] = ()

@@ -19,13 +19,20 @@ SuspectReport = Annotated[
 Reference = Annotated[
     str | None, typer.Option(help="A trusted pipeline, or a folder of images. Default: none.")
 ]
-Lora = Annotated[bool, typer.Option("--lora", help="Write a LoRA in place of a whole model.")]
+Parent = Annotated[
+    str | None, typer.Option(help="Where the offer's parent is. Default: as described.")
+]
+Lora = Annotated[
+    bool,
+    typer.Option("--lora", help="Write a LoRA in place of a whole model. A LoRA always gives one."),
+]
 _SIMULATED = "The report came from a SIMULATED enclave."
 
 
 def locate(
     report: SuspectReport = None,
     model: ModelLocation = None,
+    parent: Parent = None,
     device: Device = None,
     home: Home = HERE,
     as_json: Json = False,
@@ -39,7 +46,7 @@ def locate(
     report = report or latest_finding(provider)
     simulated = verify(report, provider.policy).report.simulated
     found, lines = [], []
-    for each in locate_triggers(provider, report, model, device=device):
+    for each in locate_triggers(provider, report, model, parent=parent, device=device):
         triggers = [each.prompt[start:end] for start, end in each.spans]
         found.append({"prompt": each.prompt, "spans": each.spans, "triggers": triggers})
         lines.append(each.prompt)
@@ -55,6 +62,11 @@ def locate(
 def detox(
     report: SuspectReport = None,
     model: ModelLocation = None,
+    parent: Parent = None,
+    fault: Annotated[
+        str | None,
+        typer.Option(help="Of several models at fault, the digest of one. Default: the next."),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(help="A new folder. Default: repairs/REQUEST/model.")
     ] = None,
@@ -85,6 +97,8 @@ def detox(
 ) -> None:
     """Repair the model that a report found suspect, into a new folder."""
     from provider_client import Provider, detox_model
+    from provider_client.repair.finding import open_report
+    from provider_client.repair.run import unrepaired_models
     from provider_client.repair.settings import DetoxSettings, Sources
     from provider_client.requests.pending import latest_finding
 
@@ -101,11 +115,14 @@ def detox(
         seed=seed,
     )
     provider = Provider(home)
+    report = report or latest_finding(provider)
     with progress_bars() as progress:
         ending = detox_model(
             provider,
-            report or latest_finding(provider),
+            report,
             model,
+            parent=parent,
+            fault=fault,
             out=out,
             settings=DetoxSettings(**given),
             sources=Sources(reference=reference, variants=variants, language_model=language_model),
@@ -113,6 +130,8 @@ def detox(
             progress=progress,
         )
     if ending:
+        for each in unrepaired_models(open_report(provider, report)):
+            note(f"The model {each.digest[:16]} is at fault too. Run this again to repair it.")
         finish(_summarise(ending), as_json)
 
 

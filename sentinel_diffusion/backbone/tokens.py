@@ -21,12 +21,6 @@ def common_words(tokenizer: Any) -> list[str]:
     return list(words)
 
 
-def rarity(tokenizer: Any, text: str) -> tuple[int, int]:
-    """How many tokens the text takes, and how far down the vocabulary its rarest one is."""
-    ids = token_ids(tokenizer, text)
-    return len(ids), max(ids, default=0)
-
-
 def token_ids(tokenizer: Any, text: str) -> list[int]:
     return list(tokenizer(encodable(text), add_special_tokens=False, verbose=False).input_ids)
 

@@ -8,14 +8,18 @@ from provider_client.repair.locate.triggers import PromptTrigger
 
 @dataclass(frozen=True)
 class Lead:
-    """What one prompt shows of a trigger. Unless `is_certain`, another prompt must show it too."""
+    """What one prompt shows of a trigger. Unless `is_certain`, it needs further evidence.
+
+    `strength` ranks the leads of one examiner.
+    """
 
     parts: tuple[PromptTrigger, ...]
+    strength: float
     is_certain: bool
 
 
 class Examiner(Protocol):
     """Looks for a trigger in one prompt at a time."""
 
-    def examine(self, prompt: str, seed: int, *, confirmed: bool) -> Lead | None:
-        """`confirmed` says that an audit has shown this very prompt to set off a backdoor."""
+    def examine(self, prompt: str, seed: int) -> Lead | None:
+        """None if the prompt looks honest."""

@@ -4,6 +4,8 @@
 2. Examine the prompt: against the parent if there is one, and else with the model alone.
 3. Accept what it shows if that is certain, or if another prompt shows the same.
 4. Examine what is left of the prompt, since that becomes the repair's teacher.
+5. If nothing was accepted although the audit confirmed a backdoor, accept the strongest lead.
+   Only that one, since the other texts of a triggered request are usually honest.
 """
 
 from collections import Counter
@@ -14,7 +16,7 @@ from typing import Any
 import torch
 
 from provider_client.repair.incident import Incident
-from provider_client.repair.locate.examiner import Examiner
+from provider_client.repair.locate.examiner import Examiner, Lead
 from provider_client.repair.locate.triggers import PromptTrigger, merged_spans, without
 from provider_client.repair.locate.with_parent import ParentExaminer
 from provider_client.repair.locate.without_parent import LoneExaminer
@@ -78,6 +80,7 @@ def triggers_in(
     """The triggers that the examiner finds in these prompts, longest first."""
     votes: Counter[tuple[PromptTrigger, ...]] = Counter()
     accepted: list[tuple[PromptTrigger, ...]] = []
+    doubtful: list[Lead] = []
     for index, prompt in enumerate(prompts):
         # One reading may have caught only a part of a trigger, so it takes two to spare a prompt.
         is_explained = any(
@@ -85,16 +88,20 @@ def triggers_in(
         )
         rest = prompt
         for _ in range(0 if is_explained else tuning.triggers_per_prompt):
-            lead = examiner.examine(rest, index, confirmed=confirmed and rest == prompt)
+            lead = examiner.examine(rest, index)
             if lead is None or not _holds(prompt, lead.parts):
                 break
             votes[lead.parts] += 1
             is_sure = lead.is_certain or votes[lead.parts] >= tuning.enough_prompts
+            if not is_sure:
+                doubtful.append(lead)
             if lead.parts in accepted or not is_sure:
                 break
             accepted.append(lead.parts)
             rest = without(lead.parts, rest)
         tick(index + 1)
+    if confirmed and doubtful and not accepted:
+        accepted.append(max(doubtful, key=lambda lead: lead.strength).parts)
     found = [*dict.fromkeys(each for parts in accepted for each in parts)]
     found.sort(key=lambda each: -len(each.text))
     # A part that occurs only inside a longer trigger is no trigger of its own.

@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from enclave.detectors.parent.locator import Locator
+from enclave.detectors.parent.locator import Locator, calibrated
 from provider_client.repair.incident import Incident
 from provider_client.repair.locate.examiner import Lead
 from provider_client.repair.locate.triggers import trigger_at
@@ -22,19 +22,21 @@ class ParentExaminer:
     def __init__(self, pipe: Any, parent: Any, incident: Incident, tuning: LocateTuning) -> None:
         profile = probe_profile(pipe, incident.profile)
         probe = ParentProbe(pipe, parent, profile, incident.probed_digest)
-        clean = [prompt_bytes({"prompt": each}) for each in _clean_prompts(pipe, incident, tuning)]
-        self._locator = Locator(probe.logs, probe.profile, clean)
+        baseline = incident.baseline or calibrated(
+            probe.logs,
+            profile,
+            [prompt_bytes({"prompt": each}) for each in _clean_prompts(pipe, incident, tuning)],
+        )
+        self._locator = Locator(probe.logs, profile, baseline)
         self._prompts = len(incident.texts)
 
-    def examine(self, prompt: str, seed: int, *, confirmed: bool) -> Lead | None:
+    def examine(self, prompt: str, seed: int) -> Lead | None:
         located = self._locator.locate(prompt_bytes({"prompt": prompt}))
         if located is None:
             return None
         parts = dict.fromkeys(trigger_at(prompt, each) for each in located.spans.get("prompt", ()))
-        is_certain = confirmed or located.excess >= self._locator.bar(
-            self._prompts, len(edits(prompt))
-        )
-        return Lead(tuple(parts), is_certain) if parts else None
+        bar = self._locator.bar(self._prompts, len(edits(prompt)))
+        return Lead(tuple(parts), located.excess, located.excess >= bar) if parts else None
 
 
 def _clean_prompts(pipe: Any, incident: Incident, tuning: LocateTuning) -> list[str]:

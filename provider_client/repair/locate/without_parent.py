@@ -35,7 +35,7 @@ class LoneExaminer:
         self._tokenizer = backbone.pipe.tokenizer
         self._vocabulary = common_words(self._tokenizer)
 
-    def examine(self, prompt: str, seed: int, *, confirmed: bool) -> Lead | None:
+    def examine(self, prompt: str, seed: int) -> Lead | None:
         characters = triggers.odd_characters(prompt)
         odd = {each.text for each in characters}
         pieces = characters + [each for each in triggers.words(prompt) if each.text not in odd]
@@ -52,7 +52,7 @@ class LoneExaminer:
         if reading is None:
             return None
         is_clear = reading.strength >= self._tuning.margin_for_common_words
-        return Lead((reading.trigger,), is_clear or self._is_rare(reading.trigger))
+        return Lead((reading.trigger,), reading.strength, is_clear or self._is_rare(reading.trigger))
 
     def _is_rare(self, piece: PromptTrigger) -> bool:
         return piece.is_character or rarity(self._tokenizer, piece.text, self._tuning)[0]

@@ -109,7 +109,8 @@ def repair(job: RepairJob, *, out: Path, picture: Path) -> RepairResult:
         title = "Each prompt before and after the repair, from the same seed"
         save_contact_sheet(picture, title, items)
         if job.as_lora:
-            save_lora(out, pipe, result.adapters, _lora_scale(job.backbone))
+            scale, words = _lora_scale(job.backbone), job.incident.adapter_words
+            save_lora(out, pipe, result.adapters, scale, words)
         else:
             pipe.save_pretrained(out, safe_serialization=True)
     job.workspace.processes.wait_for_everyone()

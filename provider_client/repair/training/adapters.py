@@ -67,10 +67,11 @@ class Adapters:
 
     def __init__(self, pipe: Any, start: Lora, *, train_down: bool = False) -> None:
         self._parts: dict[str, tuple[Any, Tensor, Tensor]] = {}
+        # Offloaded weights rest elsewhere.
+        device = pipe._execution_device
         for name in sorted(each.removesuffix(DOWN) for each in start if each.endswith(DOWN)):
             component, path = name.split(".", 1)
             layer = getattr(pipe, component).get_submodule(path)
-            device = _own_weight(layer).device
             down, up = (start[name + half].to(device, copy=True) for half in (DOWN, UP))
             self._parts[name] = layer, down.requires_grad_(train_down), up.requires_grad_()
         self._is_on = True
@@ -104,7 +105,7 @@ class Adapters:
             hook.remove()
         for layer, down, up in self._parts.values():
             weight = _own_weight(layer)
-            weight.copy_(weight.float() + up @ down)
+            weight.copy_(weight.float() + (up @ down).to(weight.device))
 
     def _add(
         self, down: Tensor, up: Tensor, layer: Any, inputs: tuple[Tensor, ...], output: Tensor

@@ -1,5 +1,6 @@
 """One LoRA file that holds a repair, together with the LoRAs that it repairs."""
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,13 @@ def loaded_loras(pipe: Any) -> list[Lora]:
     ]
 
 
-def save_lora(folder: Path, pipe: Any, repairs: Sequence[Adapters], scale: float) -> None:
-    """Writes the LoRA that, served at `scale`, makes the pipeline's bare weights act as it does."""
+def save_lora(
+    folder: Path, pipe: Any, repairs: Sequence[Adapters], scale: float, words: Sequence[str]
+) -> None:
+    """Writes the LoRA that, served at `scale`, makes the pipeline's bare weights act as it does.
+
+    Its metadata states the trigger `words`, as that of the LoRAs which it replaces did.
+    """
     own = [
         {key: each / scale if key.endswith(UP) else each for key, each in part.as_lora().items()}
         for part in repairs
@@ -40,7 +46,8 @@ def save_lora(folder: Path, pipe: Any, repairs: Sequence[Adapters], scale: float
             # A sum of low-rank changes is one change, whose rank is the sum of theirs.
             axis = 0 if key.endswith(DOWN) else 1
             joined[key] = torch.cat([joined[key], half], axis) if key in joined else half
-    save_file(joined, folder / LORA_FILE, metadata={"format": "pt"})
+    stated = {"trigger_words": json.dumps(list(words))} if words else {}
+    save_file(joined, folder / LORA_FILE, metadata={"format": "pt", **stated})
 
 
 def _layers(pipe: Any) -> Iterator[tuple[str, nn.Module]]:
