@@ -1,6 +1,8 @@
 """The provider's side: capture, spool, consent, submission and repair. Only models need torch."""
 
 from provider_client.agent import watch, watch_once
+from provider_client.models.catalogue import Catalogue
+from provider_client.models.options import LoadOptions
 from provider_client.noise_guard import TriggeredNoiseError, guard
 from provider_client.offering import digest_of_model
 from provider_client.plots.plot import plot_curves
@@ -16,6 +18,8 @@ from provider_client.spool.writer import attach_text, capture
 
 __all__ = [
     "Answer",
+    "Catalogue",
+    "LoadOptions",
     "LogWriter",
     "Provider",
     "Spool",

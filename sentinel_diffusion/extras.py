@@ -48,7 +48,8 @@ def without_extras(pipe: Any) -> Iterator[None]:
     The networks are changed in place and put back, so nothing may serve from them meanwhile.
     """
     with not_traffic(), ExitStack() as undo:
-        for denoiser in map(uncompiled, denoisers(pipe)):
+        networks: list[Any] = [uncompiled(each) for each in denoisers(pipe)]
+        for denoiser in networks:
             if freeu := _freeu(denoiser):
                 denoiser.disable_freeu()
                 undo.callback(denoiser.enable_freeu, *freeu)
@@ -99,7 +100,9 @@ def _set_ip_adapter_aside(denoiser: Any, projection: str, undo: ExitStack) -> No
 
 def _takes_shortcuts(denoiser: Any) -> bool:
     """Step caches hook the denoiser or its blocks. Token merging leaves a note on it."""
-    lists = [each for each in denoiser.children() if isinstance(each, torch.nn.ModuleList)]
+    lists: list[Any] = [
+        each for each in denoiser.children() if isinstance(each, torch.nn.ModuleList)
+    ]
     registries = (
         vars(layer).get("_diffusers_hook") for blocks in [[denoiser], *lists] for layer in blocks
     )

@@ -98,7 +98,7 @@ class PipelineCall:
         for name, network in controls(self._pipe).items():
             config = getattr(network, "config", {})
             columns[name] = [_fingerprint([type(network).__name__, dict(config)])]
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for name, value in self._given.items():
             if _is_embedding(name, value):
                 own = [each.detach().cpu() for each in _per_image(value)]

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from PIL import Image
-from sentinel_diffusion.extras import without_extras
 
 from sentinel_core.logs.profile import Sampler
+from sentinel_diffusion.extras import without_extras
 from sentinel_diffusion.schedule import scheduler_of
 from sentinel_diffusion.settings import call_arguments
 

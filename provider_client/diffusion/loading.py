@@ -191,8 +191,8 @@ def _pipeline_class(where: str, options: LoadOptions) -> Any:
         if not stock or Path(where, name, f"{library}.py").exists():
             raise InputError(f"its {name} is {library}.{kind}, and a model's own code is never run")
         _require_whole(Path(where, name))
-    name = options.pipeline or index.get("_class_name")
-    kind = getattr(diffusers, name, None) if isinstance(name, str) else None
+    name = str(options.pipeline or index.get("_class_name"))
+    kind = getattr(diffusers, name, None)
     if not isinstance(kind, type) or not issubclass(kind, diffusers.DiffusionPipeline):
         raise InputError(f"diffusers has no pipeline {name}, and a model's own code is never run")
     return prompt_class(kind)

@@ -1,4 +1,4 @@
-"""Which models the provider serves, where they are, and how to load them. See docs/guides/models.md."""
+"""Which models the provider serves, and how to load them. See docs/guides/models.md."""
 
 from provider_client.models.catalogue import Catalogue
 from provider_client.models.options import LoadOptions

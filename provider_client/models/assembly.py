@@ -11,6 +11,8 @@ from sentinel_diffusion.digest import Snapshot
 from sentinel_diffusion.identity.adapter import Adapter
 from sentinel_diffusion.identity.twin import attach, bare_twin
 
+_OFFLOAD_STATE = ("_all_hooks", "_offload_device", "_offload_gpu_id")
+
 
 def serves_as(snapshot: Snapshot, adapters: Sequence[str]) -> bool:
     """Whether a pipeline already has just these adapters, at scale 1, and no IP-Adapter."""
@@ -20,7 +22,12 @@ def serves_as(snapshot: Snapshot, adapters: Sequence[str]) -> bool:
 
 def for_prompts(pipe: Any) -> Any:
     """The pipeline, or one around the same networks that needs nothing but a prompt."""
-    return pipe if _runs_prompts(pipe) else _around(pipe, _components(pipe))
+    if _runs_prompts(pipe):
+        return pipe
+    own = _around(pipe, _components(pipe))
+    # With these, the end of its runs takes offloaded networks off the device again.
+    vars(own).update({name: vars(pipe)[name] for name in _OFFLOAD_STATE if name in vars(pipe)})
+    return own
 
 
 def with_adapters(pipe: Any, adapters: Sequence[Adapter], *, own_weights: bool = False) -> Any:

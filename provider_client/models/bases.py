@@ -84,6 +84,8 @@ class LoadedBases:
     def identify(self, model: PathLike, options: LoadOptions) -> ModelParts:
         """Records a model, and loads its base only if that is not in memory."""
         source = Source(located(model), options.of_base())
+        if source.options == LoadOptions():
+            source = replace(source, options=self._catalogue.last_options(source.location))
         base = next((each for each in self._kept if each.source == source), None)
         return self.parts(base or self.load(source, "cpu"), options, formers=False)
 

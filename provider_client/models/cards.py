@@ -26,7 +26,7 @@ def suggested_parent(model: Any) -> str | None:
         stated = (metadata_load(card) or {}).get("base_model")
     except Exception:  # A card that is missing or unreadable suggests nothing.
         return None
-    names = stated if isinstance(stated, list) else [stated]
+    names: list[Any] = stated if isinstance(stated, list) else [stated]
     # Training scripts write their own machine's paths there, and a merge has several parents.
     return names[0] if len(names) == 1 and is_hub_name(names[0]) else None
 

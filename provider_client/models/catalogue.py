@@ -92,6 +92,7 @@ class Catalogue:
         """Loads a model on the CPU, records it, and returns its digest.
 
         This object reads each file once, so it is quick to call for every request of a list.
+        Without any option for the base, it is loaded as it last was.
         """
         options = replace(
             options,
@@ -142,9 +143,12 @@ class Catalogue:
 
     def sources(self, base: str) -> list[Source]:
         """The ways in which a base was loaded, the latest first."""
-        paths = self._path("sources", base).with_suffix("").glob("*.json")
-        latest_first = sorted(paths, key=lambda path: -path.stat().st_mtime_ns)
-        return [source for path in latest_first if (source := self._read(path, Source))]
+        return self._sources(self._path("sources", base).with_suffix("").glob("*.json"))
+
+    def last_options(self, location: str) -> LoadOptions:
+        """How the model at this location was last loaded, or else the defaults."""
+        sources = self._sources(self.folder.glob("sources/*/*.json"))
+        return next((each.options for each in sources if each.location == location), LoadOptions())
 
     def words(self, adapter: str) -> list[str]:
         return self._read(self._path("words", adapter), list[str]) or []
@@ -180,6 +184,10 @@ class Catalogue:
 
         return LoadedBases(self)
 
+    def _sources(self, paths: Iterable[Path]) -> list[Source]:
+        latest_first = sorted(paths, key=lambda path: -path.stat().st_mtime_ns)
+        return [source for path in latest_first if (source := self._read(path, Source))]
+
     def _path(self, kind: str, *digests: str) -> Path:
         if not all(re.fullmatch("[0-9a-f]{64}", each) for each in digests):
             raise InputError("a digest has 64 hexadecimal digits")
@@ -190,6 +198,7 @@ class Catalogue:
 
     def _write(self, path: Path, content: object) -> None:
         if not path.exists():
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(path, [encode(_File(1, content))], private=True)
 
     def _read(self, path: Path, kind: type[T]) -> T | None:

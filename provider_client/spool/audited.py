@@ -23,6 +23,7 @@ def within(period: Period, names: Iterable[str]) -> set[str]:
 
 
 def mark(folder: Path, period: Period, names: Iterable[str]) -> Path:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     path = folder / f"{secrets.token_hex(8)}.json"
     write_atomically(path, [encode(_Mark(period, sorted(names)))], private=True)
     return path

@@ -28,8 +28,16 @@ _MODEL = ("model", "modelname", "checkpoint", "ckptname", "sdmodelname")
 _LORAS = ("loras", "lora", "loraname")
 _NAME = ("name", "path", "file", "lora", "loraname")
 _SCALE = ("scale", "weight", "strength", "strengthmodel")
+# Where ComfyUI and AUTOMATIC1111 keep each kind of file.
+_SUBFOLDERS = {
+    "checkpoints": ("checkpoints", "Stable-diffusion"),
+    "loras": ("loras", "Lora"),
+    "embeddings": ("embeddings",),
+}
 # NAME, NAME:SCALE or <lora:NAME:SCALE>.
 _LORA = re.compile(r"(?:<lora:)?(.+?)(?::\s*(-?[0-9]*\.?[0-9]+))?>?")
+# AUTOMATIC1111 takes its LoRAs from the prompt. A user wrote this name, so it may hold no path.
+_LORA_TAG = re.compile(r"<lora:([^:>/\\]+)(?::([^:>]*))?[^>]*>")
 
 _Names = tuple[str, ...]
 
@@ -74,9 +82,11 @@ def import_requests(
     try:
         for place, row in read_rows(file, any_length=False):
             try:
-                adapters = _adapters(_first(row, _LORAS)), _adapters(row.get("embeddings"))
-                digest, profile = identify(_text(_first(row, _MODEL) or ""), *adapters)
-                labels.append(Label(digest, profile, _prompt(row), None))
+                prompt, tagged = _without_tags(row["prompt"], base)
+                loras = tuple(sorted({*_adapters(_first(row, _LORAS)), *tagged}))
+                checkpoint = _text(_first(row, _MODEL) or "")
+                digest, profile = identify(checkpoint, loras, _adapters(row.get("embeddings")))
+                labels.append(Label(digest, profile, _prompt(row | {"prompt": prompt}), None))
             except InputError as error:
                 raise InputError(f"{place}: {error}") from None
             source.update(digest.encode() + labels[-1].prompt)
@@ -96,6 +106,20 @@ def _prompt(row: Mapping[str, Any]) -> bytes:
         if cell and not is_blank(cell)
     }
     return bounded_prompt(texts_of(row, _TEXTS) | others)
+
+
+def _without_tags(prompt: Any, folder: Path) -> tuple[Any, list[str]]:
+    """The prompt without the tags that call a LoRA in the folder, and those LoRAs' files."""
+    files = []
+
+    def taken(tag: re.Match[str]) -> str:
+        for file in (each / f"{tag[1]}.safetensors" for each in _folders(folder, "loras")[1:]):
+            if os.path.isfile(file):  # noqa: PTH113 - a name may be too long for a path
+                files.extend([] if _is_zero(tag[2]) else [str(file.absolute())])
+                return ""
+        return tag[0]
+
+    return _LORA_TAG.sub(taken, prompt) if isinstance(prompt, str) else prompt, files
 
 
 def _adapters(cell: Any) -> _Names:
@@ -141,10 +165,13 @@ def _text(cell: object) -> str:
     return cell.strip()
 
 
+def _folders(folder: Path, kind: str) -> list[Path]:
+    return [folder, *(folder / name for name in _SUBFOLDERS[kind])]
+
+
 def _locate(name: str, folder: Path, kind: str) -> Path:
-    """Also in the subfolder in which ComfyUI keeps that kind of file."""
     written = name.replace("\\", "/")
-    for parent in (folder, folder / kind, Path()):
+    for parent in (*_folders(folder, kind), Path()):
         for path in (parent / written, parent / f"{written}.safetensors"):
             if written and os.path.exists(path):  # noqa: PTH110 - a name may be too long for a path
                 return path

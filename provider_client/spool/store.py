@@ -33,6 +33,7 @@ __all__ = ["Entry", "Label", "Spool", "damaged", "discarded"]
 
 T = TypeVar("T")
 _CONTEXT = b"sentinel/1 spool"
+_FOLDERS = ("audited", "clock", "embeddings", "journal", "requests", "runs", "traffic")
 _FULL = "the spool has reached its `max_gib`"
 
 
@@ -77,9 +78,10 @@ class Spool:
         with suppress(OSError):
             if marker.format == "sentinel-spool/1":
                 write_atomically(path, [encode(replace(marker, format="sentinel-spool/2"))])
-            # The names in it are the times of users' requests.
-            (self.folder / "traffic").mkdir(mode=0o700, exist_ok=True)
-            (self.folder / "traffic").chmod(0o700)
+            # Names and dates in them show when users made their requests.
+            for folder in (self.folder, *(self.folder / name for name in _FOLDERS)):
+                folder.mkdir(mode=0o700, exist_ok=True)
+                folder.chmod(0o700)
 
     @cached_property
     def journal(self) -> Journal:

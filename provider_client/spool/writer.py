@@ -48,6 +48,10 @@ class Tally:
 class SpoolWriter:
     """Its thread runs only while there is work, and is no daemon, so the process waits for it."""
 
+    _bytes: int
+    _largest: int
+    _idle: threading.Event
+
     def __init__(self, spool: Spool, max_bytes: float, rate: float = 1.0) -> None:
         self.spool, self.rate, self.tally = spool, rate, Tally()
         self._max_bytes = max_bytes

@@ -27,6 +27,22 @@ app = group("Offer a model for audit, and answer requests.")
 RequestFile = Annotated[
     Path | None, typer.Argument(help="A request. Default: the latest in the home that waits.")
 ]
+ParentLocation = Annotated[
+    str | None, typer.Option(help="Where the parent is now. Default: as described.")
+]
+Precision = Annotated[
+    Literal["float32", "float16", "bfloat16"] | None,
+    typer.Option(help="As you serve it. Default: as it was last served, or float32."),
+]
+Vae = Annotated[str | None, typer.Option(help="Another VAE that you serve it with.")]
+Variant = Annotated[str | None, typer.Option(help="Of its files, such as fp16.")]
+PipelineClass = Annotated[str | None, typer.Option(help="The class that you serve it as.")]
+Config = Annotated[
+    str | None, typer.Option(help="For a single file: a model with its configs and tokenizers.")
+]
+Offload = Annotated[
+    bool, typer.Option("--offload", help="Keep only the network at work on the device.")
+]
 
 
 @app.command()
@@ -48,10 +64,7 @@ def describe(
     scheduler: Annotated[str | None, typer.Option(help="Such as ddim, ddpm or euler.")] = None,
     height: Annotated[int | None, typer.Option(min=1)] = None,
     width: Annotated[int | None, typer.Option(min=1)] = None,
-    dtype: Annotated[
-        Literal["float32", "float16", "bfloat16"] | None,
-        typer.Option(help="As you serve it. Default: as in the latest traffic, or float32."),
-    ] = None,
+    dtype: Precision = None,
     encoder: Annotated[
         str | None,
         typer.Option(help="Embeds prompts: a hub name, a folder or `none`. Default: MiniLM."),
@@ -62,15 +75,11 @@ def describe(
     embedding: Annotated[
         list[str] | None, typer.Option(help="A textual inversion, as FILE or WORD=FILE.")
     ] = None,
-    vae: Annotated[str | None, typer.Option(help="Another VAE that you serve it with.")] = None,
-    variant: Annotated[str | None, typer.Option(help="Of its files, such as fp16.")] = None,
-    pipeline: Annotated[str | None, typer.Option(help="The class that you serve it as.")] = None,
-    config: Annotated[
-        str | None, typer.Option(help="For a single file: a model with its configs and tokenizers.")
-    ] = None,
-    offload: Annotated[
-        bool, typer.Option("--offload", help="Keep only the network at work on the device.")
-    ] = False,
+    vae: Vae = None,
+    variant: Variant = None,
+    pipeline: PipelineClass = None,
+    config: Config = None,
+    offload: Offload = False,
     device: Device = None,
     out: Annotated[Path | None, typer.Option(help="Default: offer.json.")] = None,
     home: Home = HERE,
@@ -126,7 +135,7 @@ def _answer_command(method: str) -> Callable[..., None]:
     def command(
         request: RequestFile = None,
         model: ModelLocation = None,
-        parent: ModelLocation = None,
+        parent: ParentLocation = None,
         batch_size: Annotated[
             int | None, typer.Option(min=1, help="Default: from the size of the latents.")
         ] = None,
@@ -173,26 +182,50 @@ app.command("submit", help="Answer a request from the logs in the spool.")(
 
 @app.command("import")
 def import_file(
-    trajectories: Annotated[Path, typer.Argument(help="A trajectory file.")],
+    file: Annotated[Path, typer.Argument(help="A list of requests, or a trajectory file.")],
+    model: Annotated[
+        str | None, typer.Option(help="For a list: the model of the rows that name none.")
+    ] = None,
+    folder: Annotated[
+        Path | None,
+        typer.Option(help="For a list: where its models and LoRAs are. Default: beside it."),
+    ] = None,
+    dtype: Precision = None,
+    vae: Vae = None,
+    variant: Variant = None,
+    pipeline: PipelineClass = None,
+    config: Config = None,
+    offload: Offload = False,
     weights: Annotated[
-        Path | None, typer.Option(help="Import as traffic of the model in this file or folder.")
+        Path | None, typer.Option(help="For trajectories of traffic: the model's file or folder.")
     ] = None,
     prompts: Annotated[
-        Path | None, typer.Option(help="The traffic's prompts, one for each log.")
+        Path | None, typer.Option(help="With --weights: the prompts, one for each trajectory.")
     ] = None,
     request: Annotated[
-        Path | None, typer.Option(help="Import as the logs of this request's prompts, in order.")
+        Path | None, typer.Option(help="For trajectories of this request's prompts, in order.")
     ] = None,
     home: Home = HERE,
     as_json: Json = False,
 ) -> None:
-    """Add logs that were made without diffusers to the spool."""
-    from provider_client import Provider
+    """Add the requests or the logs of a server without diffusers to the spool."""
+    from provider_client import LoadOptions, Provider
 
+    options = LoadOptions(
+        dtype=dtype, vae=vae, variant=variant, pipeline=pipeline, config=config, offload=offload
+    )
+    if not (weights or prompts or request) and file.suffix.lower() != ".safetensors":
+        count = Provider(home).import_requests(file, model=model, folder=folder, options=options)
+        finish(Output({"imported": count}, [f"Imported {count} requests."]), as_json)
+    if model or folder or options != LoadOptions():
+        raise typer.BadParameter(
+            "--model, --folder and the load options are for a list of requests, which takes no "
+            "--weights, --prompts or --request"
+        )
     if request and not (weights or prompts):
-        count = Provider(home).import_answer(trajectories, request=request)
+        count = Provider(home).import_answer(file, request=request)
     elif weights and not request:
-        count = Provider(home).import_traffic(trajectories, weights=weights, prompts=prompts)
+        count = Provider(home).import_traffic(file, weights=weights, prompts=prompts)
     else:
         raise typer.BadParameter("give either --weights for traffic, or --request alone")
     finish(Output({"imported": count}, [f"Imported {count} logs."]), as_json)

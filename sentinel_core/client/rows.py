@@ -216,9 +216,9 @@ def _value_rows(place: str, value: object) -> Iterator[Row]:
         raise InputError(f"{place} has no `prompt`")
     named = {column_name(name): cell for name, cell in fields.items()}
     # An object around the list, or a server's request for several prompts.
-    prompts = named[column] if isinstance(named[column], list) else [named[column]]
-    for prompt in prompts:
-        if isinstance(prompt, dict) and prompts is named[column]:
+    given = named[column]
+    for prompt in given if isinstance(given, list) else [given]:
+        if isinstance(prompt, dict) and isinstance(given, list):
             yield from _value_rows(place, prompt)
         else:
             yield place, named | {"prompt": prompt}

@@ -44,7 +44,7 @@ class Layers:
         found: dict[str, Any] = {}
         for prefix, layer in self.own.items():
             saved: dict[str, Any] = {}
-            layer._save_to_state_dict(saved, "", False)  # type: ignore[no-untyped-call]
+            layer._save_to_state_dict(saved, "", False)
             for name, tensor in saved.items():
                 found[prefix + name] = _offloaded(layer, name) if tensor.is_meta else tensor
         return found
@@ -53,7 +53,7 @@ class Layers:
 def layers_of(network: torch.nn.Module) -> Layers:
     """Walks the network. This runs before every captured call, so it does little else."""
     layers = Layers()
-    waiting = [("", network)]
+    waiting: list[tuple[str, Any]] = [("", network)]
     for prefix, layer in waiting:
         while inner := _inner_name(type(layer)):
             if inner == "base_layer":

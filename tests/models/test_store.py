@@ -104,7 +104,26 @@ def test_an_offloaded_pipeline_serves_as_a_base(store, pipe, offload):
     pipe.load_textual_inversion({"<look>": vectors(0)})
     getattr(pipe, f"enable_{offload}_cpu_offload")(device="cpu")
     with store.open(base, pipe) as model:
+        networks = (model.pipe.unet, model.pipe.text_encoder)
+        assert all(hasattr(each, "_hf_hook") for each in networks)
+        # diffusers names the device cpu:0, on which accelerate's sequential offload fails.
+        for layer in (layer for each in networks for layer in each.modules()):
+            if hasattr(layer, "_hf_hook"):
+                layer._hf_hook.execution_device = torch.device("cpu")
         assert torch.equal(draw(model.pipe), plain)
+
+
+def test_a_rerun_on_an_offloaded_pipeline_of_another_class_frees_the_device(store, monkeypatch):
+    pipe, freed = pipelines.tiny_sd(kind=diffusers.StableDiffusionImg2ImgPipeline), []
+    pipe.enable_model_cpu_offload(device="cpu")
+    model = store.load_model(pipe)
+    monkeypatch.setattr(
+        diffusers.DiffusionPipeline,
+        "enable_model_cpu_offload",
+        lambda *_, device: freed.append(device),
+    )
+    model.probe(num_inference_steps=4)
+    assert freed == [pipe._offload_device]
 
 
 def test_a_pipeline_that_needs_images_opens_as_one_for_prompts(store, restart, folder):

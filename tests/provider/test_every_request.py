@@ -63,12 +63,10 @@ def test_one_image_that_goes_nan_does_not_cost_the_others_trajectory(pipe, spool
     assert kept(spool) == [("broken", False), ("fine", True)]
 
 
-@pytest.mark.filterwarnings("ignore:__array_wrap__")
 def test_timesteps_that_rise_cost_no_prompt(pipe, spool):
-    kind = diffusers.KDPM2AncestralDiscreteScheduler
-    pipe.scheduler = kind.from_config(pipe.scheduler.config, timestep_spacing="trailing")
+    pipe.scheduler = diffusers.EulerDiscreteScheduler.from_config(pipe.scheduler.config)
     with capture(pipe, spool):
-        draw(pipe, "a boot", num_inference_steps=10)
+        draw(pipe, "a boot", num_inference_steps=None, timesteps=[900, 700, 800, 500, 100])
     assert kept(spool) == [("a boot", False)]
 
 

@@ -43,9 +43,10 @@ ROWS = [
         ("a.json", json.dumps(ROWS)),
         ("a.jsonl", "\n".join(map(json.dumps, ROWS))),
         ("a.csv", "Prompt,Negative,Model,LoRAs\na boot,dull,base,\n,,base,ink.safetensors:0.8\n"),
+        ("a.csv", "prompt,negative,model\na boot<lora:ink:0>,dull,base\n<lora:ink:0.7>,,base\n"),
         ("a.csv", "prompt;negative;model;loras\na boot;dull;base;ink:0.0\n;;base;<lora:ink:1>\n"),
     ],
-    ids=["json", "jsonl", "csv", "tags"],
+    ids=["json", "jsonl", "csv", "tags in prompts", "tags"],
 )
 def test_each_row_gets_the_identity_that_capture_would_give(models, spool, name, content):
     folder, plain, tuned = models
@@ -57,9 +58,13 @@ def test_each_row_gets_the_identity_that_capture_would_give(models, spool, name,
 
 def test_a_users_odd_prompt_stops_no_import(models, spool, tmp_path):
     rows = [{"prompt": "\ud83d"}, {"prompt": "\U0001f600" * 20_000}, {"prompt": "a", "image": "x"}]
-    (tmp_path / "a.json").write_text(json.dumps(rows))
-    import_requests(spool, tmp_path / "a.json", model=models[0] / "checkpoints" / "base")
-    half, long, edit = (each.prompt for each in labels(spool))
+    tags = f"<lora:unknown:1> <lora:../loras/ink:1> <lora:{'x' * 999}> <lora:\0> <lora:\ud83d>"
+    (tmp_path / "a.json").write_text(json.dumps([*rows, {"prompt": tags}]))
+    base = models[0] / "checkpoints" / "base"
+    import_requests(spool, tmp_path / "a.json", model=base, folder=models[0])
+    assert {each.model_digest for each in labels(spool)} == {models[1]}
+    half, long, edit, tagged = (each.prompt for each in labels(spool))
+    assert prompt_texts(tagged) == {"prompt": tags}
     assert prompt_texts(half) == {"prompt": "\ud83d"}
     assert (is_shortened(long), len(long) <= 2**16) == (True, True)
     assert other_inputs(edit) == ["image"]
@@ -79,3 +84,14 @@ def test_a_bad_row_is_named_and_nothing_is_imported(models, spool, tmp_path, row
     with pytest.raises(InputError, match=cause):
         import_requests(spool, tmp_path / "a.jsonl", folder=models[0])
     assert not spool.traffic()
+
+
+def test_the_command_loads_a_lists_model_as_it_last_was(models, spool, sentinel, tmp_path):
+    (listed := tmp_path / "a.txt").write_text("a boot\n")
+    command = ("provider", "import", listed, "--model", models[0] / "checkpoints" / "base")
+    assert sentinel(*command, "--dtype", "bfloat16", "--home", spool.home) == (0, {"imported": 1})
+    assert sentinel(*command, "--home", spool.home) == (0, {"imported": 1})
+    first, second = labels(spool)
+    assert first.model_digest == second.model_digest != models[1]
+    assert second.profile.dtype == "bfloat16"
+    assert sentinel(*command, "--weights", listed, "--home", spool.home)[0] == 2

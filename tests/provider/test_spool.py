@@ -150,12 +150,13 @@ def test_what_the_cap_or_the_retention_takes_shows_as_unchecked(calibrated):
 
     home, size = calibrated.provider.home, 2 * PROFILE.calls * PROFILE.frame_bytes
     written(Spool(home, max_gib=3.5 * size / 2**30), entries(5))
-    oldest, expired = calibrated.provider.spool.traffic()[:2]
-    for path, days in [(oldest, 400), (expired, 31)]:
-        os.utime(path, (0, time.time() - days * 86_400))
+    expired = calibrated.provider.spool.traffic()[0]
+    os.utime(expired, (0, time.time() - 31 * 86_400))
     written(Spool(home), entries(1))
     audit = calibrated.audit_traffic().verified.audit
-    assert [each.reason for each in audit.samples] == ["omitted", None, "omitted", "omitted", None]
+    # Past the cap only prompts are kept, and these weights cannot run them again.
+    reasons = ["omitted", None, None, "no_baseline_fits", "no_baseline_fits", None]
+    assert ([each.reason for each in audit.samples], audit.verdict) == (reasons, "incomplete")
 
 
 def test_an_answered_challenge_stays_for_the_retention_that_the_server_set(calibrated):
@@ -168,7 +169,15 @@ def test_an_answered_challenge_stays_for_the_retention_that_the_server_set(calib
         ).verified.report
         folders.append(calibrated.provider.spool.request_path(report.request_digest, 0).parent)
         os.utime(folders[-1], (0, time.time() - days * 86_400))
+    calibrated.connect(calibrated.wire)
     assert [folder.exists() for folder in folders] == [False, True, True]
+
+
+def test_only_the_provider_can_list_any_folder_of_the_spool(calibrated):
+    calibrated.serve(make_logs(30, 2))
+    calibrated.audit_traffic()
+    spool = calibrated.provider.spool.folder
+    assert {each.stat().st_mode & 0o777 for each in spool.glob("**/")} == {0o700}
 
 
 @pytest.mark.parametrize("bound", [0, -1, float("nan"), float("inf")])
@@ -180,15 +189,15 @@ def test_a_bound_that_means_nothing_is_refused_and_not_remembered(world, bound):
 
 def test_an_import_that_broke_off_adds_no_log_twice(world, monkeypatch):
     spool, file = world.provider.spool, world.trajectory_file(make_logs(5, 1))
-    write = spool.write
+    reserve = spool.retention.reserve
 
-    def until_the_third(path, entry):
+    def until_the_third(size, **kind):
         if len(spool.traffic()) == 2:
             raise KeyboardInterrupt
-        write(path, entry)
+        return reserve(size, **kind)
 
     with monkeypatch.context() as patch:
-        patch.setattr(spool, "write", until_the_third)
+        patch.setattr(spool.retention, "reserve", until_the_third)
         with pytest.raises(KeyboardInterrupt):
             world.provider.import_traffic(file, weights=world.weights)
     world.provider.import_traffic(file, weights=world.weights)

@@ -178,8 +178,9 @@ def tiny_ddpm(learned_variance=False):
 
 
 def tiny_controlnet(pipe, kind=d.StableDiffusionControlNetPipeline):
+    channels = (4,) * len(pipe.vae.config.block_out_channels)
     controlnet = d.ControlNetModel.from_unet(
-        pipe.unet, conditioning_embedding_out_channels=(4, 4), load_weights_from_unet=False
+        pipe.unet, conditioning_embedding_out_channels=channels, load_weights_from_unet=False
     )
     return quiet(kind(**pipe.components, controlnet=controlnet, requires_safety_checker=False))
 
@@ -204,12 +205,14 @@ def tiny_refiner():
 
 def load_ip_adapter(pipe):
     """Returns the arguments with which a guided call gives it an image."""
-    projection = {"proj.weight": torch.randn(4 * WIDTH, 8), "proj.bias": torch.zeros(4 * WIDTH)}
-    projection |= {"norm.weight": torch.ones(WIDTH), "norm.bias": torch.zeros(WIDTH)}
+    width = pipe.unet.config.cross_attention_dim
+    projection = {"proj.weight": torch.randn(4 * width, 8), "proj.bias": torch.zeros(4 * width)}
+    projection |= {"norm.weight": torch.ones(width), "norm.bias": torch.zeros(width)}
     crossing = [name for name in pipe.unet.attn_processors if "attn2" in name]
+    queries = [pipe.unet.get_submodule(name.replace("processor", "to_q")) for name in crossing]
     layers = {
-        f"{2 * number + 1}.to_{each}_ip.weight": torch.randn(8, WIDTH)
-        for number in range(len(crossing))
+        f"{2 * number + 1}.to_{each}_ip.weight": torch.randn(query.out_features, width)
+        for number, query in enumerate(queries)
         for each in "kv"
     }
     pipe.unet._load_ip_adapter_weights([{"image_proj": projection, "ip_adapter": layers}])
