@@ -8,6 +8,7 @@ import pytest
 
 from enclave.audit.counting import explained_by_chance
 from enclave.detectors.threshold import threshold
+from enclave.detectors.tiles.assessment import TAIL, assess
 from sentinel_core.errors import CalibrationError, InputError
 from sentinel_core.limits import LIMITS
 from tests.support.logs import PROFILE
@@ -18,6 +19,7 @@ from tests.support.scenes import (
     SWAP_TRIGGER,
     Audited,
     draw,
+    embed,
     scene_prompts,
 )
 
@@ -81,11 +83,31 @@ def test_the_count_test_accuses_a_clean_model_in_at_most_one_audit_of_a_hundred(
     assert np.mean(accused) < 0.015  # three standard errors above 1%
 
 
-def test_an_unfamiliar_prompt_is_flagged_exactly_as_without_embeddings(audited, blind):
+def test_a_trigger_that_makes_its_prompt_unfamiliar_does_not_turn_off_the_mismatch_view(audited):
+    def model(prompt, seed):
+        log = draw(prompt, seed)
+        return replace(log, condition=log.condition + 4 * embed(SWAP_TRIGGER))
+
+    detector = audited.detector
+    rows = [detector.features(model(prompt, seed)) for seed, prompt in enumerate(SWAPPED)]
+    assert all(assess(detector.layout, audited.parameters, row).unfamiliar for row in rows)
+    assert np.mean([detector.score(audited.parameters, row).flagged for row in rows]) > 0.9
+
+
+def test_a_baseline_of_revision_1_judges_unfamiliar_prompts_without_embeddings(audited, blind):
+    old = {name: each for name, each in audited.parameters.items() if name not in (TAIL, "doubt")}
     prompts = FOREIGN[:200] + [PATCH_TRIGGER + prompt for prompt in FOREIGN[:10]]
-    assert [each.last_step for each in audited.score(prompts)] == [
+    assert [audited.detector.score(old, row).last_step for row in audited.rows(prompts)] == [
         each.last_step for each in blind.score(prompts)
     ]
+
+
+def test_the_stated_sensitivity_is_what_each_baseline_really_catches(audited, blind):
+    for each in (audited, blind):
+        stated = each.calibrated.sensitivity
+        assert stated["other_picture"] == pytest.approx(each.flag_rate(SWAPPED), abs=0.2)
+        assert stated["patch"] <= each.flag_rate(PATCHED)
+        assert stated["late_patch"] == 0
 
 
 @pytest.mark.parametrize("spread", [0, 1])

@@ -35,18 +35,15 @@ from enclave.detectors.tiles.tuning import TUNING
 from sentinel_core.documents.detectors import FALSE_ACCUSATION_BOUND, DetectorSettings
 from sentinel_core.errors import CalibrationError
 from sentinel_core.limits import LIMITS
-from sentinel_core.logs.log import Array, Extent
+from sentinel_core.logs.log import Array, extent_of
 from sentinel_core.logs.profile import Profile
-
-SHORT_CALLS = 7
 
 
 class TilesDetector(Detector):
     """Flags a log that is unlike the model's clean ones: a score is evidence over threshold."""
 
     def __init__(self, settings: DetectorSettings, profile: Profile) -> None:
-        calls = min(profile.calls, SHORT_CALLS) if settings.short else profile.calls
-        self.extent = Extent(calls, sample=True, condition=True)
+        self.extent = extent_of(settings, profile)
         self._rate = settings.false_alarm_rate
         self.layout = TileFeatures(profile.head(self.extent.calls))
         self.confirmer = EditConfirmer(self.layout, self._rate)
