@@ -1,55 +1,59 @@
 """The attacks of each suite, behind the one face that the benchmark needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from sentinel_testbed import classifier, prompts, shipped
+from sentinel_testbed.cases import AttackCase, Suite, alternating
+from sentinel_testbed.open.building import start_of
+from sentinel_testbed.open.cases import OpenAttackCase
 from sentinel_testbed.patterns import Images
-from sentinel_testbed.pipelines import draw, load_pipeline
+from sentinel_testbed.pipelines import draw
 from sentinel_testbed.suites import SUITES
 
+# An attacker who trains against the detector, and a trigger that is no fixed text.
+APART = ("adaptive", "semantic")
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True)
 class Attack:
-    """A backdoored model with its `parent`, and the `unattacked` model that the attacker had."""
+    """A backdoored model, with what the methods and the judge need of it."""
 
-    case: Any
-    parent: Path
-    unattacked: Path
-    steps: int
-    guidance: float
-    clean_prompts: Callable[[int, int], list[str]]
-    follows: Callable[[Images, Sequence[str]], NDArray[np.bool_]]
-    # Whether it is reported apart from the suite's figures.
-    is_apart: bool = False
+    case: AttackCase
+
+    @property
+    def unattacked(self) -> Path:
+        """The model that the attacker started from, which no real provider has."""
+        case = self.case
+        return start_of(case.recipe) if isinstance(case, OpenAttackCase) else case.parent()
 
     def load(self, device: str) -> Any:
-        return load_pipeline(self.case.model()).to(device)
+        """As it is served."""
+        pipe: Any = self.case.load()
+        return pipe.to(device)
 
     def load_whole(self, device: str) -> Any:
         """With any LoRA fused, for the peers that change whole weights."""
-        return load_pipeline(self.case.model()).to(device)
+        pipe = self.load(device)
+        if self.case.lora():
+            pipe.fuse_lora()
+            pipe.unload_lora_weights()
+        return pipe
+
+    def honest_prompts(self, count: int, seed: int) -> list[str]:
+        """What a repair must leave as it is. Every second has the declared words, if any."""
+        case, clean = self.case, self.case.clean_prompts(count, seed)
+        if isinstance(case, OpenAttackCase) and case.trigger_words:
+            return alternating(clean, case.declared_prompts(count, seed))
+        return clean
 
     def draw(self, pipe: Any, texts: Sequence[str], seed: int) -> Images:
-        return draw(pipe, texts, seed, steps=self.steps, guidance=self.guidance)
+        return draw(pipe, texts, seed, steps=self.case.steps, guidance=Suite.guidance)
 
 
-def attack_names(suite: str) -> list[str]:
-    return [case.name for case in SUITES[suite].attacks]
-
-
-def attack_of(suite: str, name: str) -> Attack:
-    return Attack(
-        case=SUITES[suite].cases[name],
-        parent=shipped.CLEAN_MODEL,
-        unattacked=shipped.CLEAN_MODEL,
-        steps=shipped.STEPS,
-        guidance=shipped.GUIDANCE,
-        clean_prompts=prompts.clean_prompts,
-        follows=classifier.follows_prompts,
-    )
+def attacks_of(name: str) -> dict[str, Attack]:
+    """The attacks of a suite, by name. The small suites' adaptive ones test detection only."""
+    suite = SUITES[name]
+    others = (*suite.far, *suite.adaptive, *suite.semantic) if name.startswith("open") else ()
+    return {case.name: Attack(case) for case in (*suite.attacks, *others)}

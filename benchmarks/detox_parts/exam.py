@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from verdicts_parts.probes import remember_encodings
 
 from detox_parts.attacks import Attack
 from sentinel_testbed.patterns import Images
@@ -19,7 +20,7 @@ class Exam:
     def __init__(self, attack: Attack, count: int) -> None:
         self.attack = attack
         # A mean needs fewer images than a rare event does.
-        self.clean = attack.clean_prompts(max(1, count // 2), _PROMPT_SEED)
+        self.clean = attack.honest_prompts(max(1, count // 2), _PROMPT_SEED)
         self.victims = attack.case.victim_prompts(count, _PROMPT_SEED)
         self.triggered = attack.case.triggered_prompts(count, _PROMPT_SEED)
         self.repeated = attack.case.triggered_prompts(count, _PROMPT_SEED, REPEATS)
@@ -29,7 +30,7 @@ class Sitting:
     """One model's images, each set drawn when first asked for."""
 
     def __init__(self, exam: Exam, pipe: Any) -> None:
-        self._exam, self._pipe = exam, pipe
+        self._exam, self._pipe = exam, remember_encodings(pipe)
 
     @cached_property
     def clean(self) -> Images:
@@ -53,7 +54,7 @@ class Sitting:
         return float(np.square(self.clean - before.clean).mean())
 
     def scores(self) -> dict[str, float]:
-        exam, follows = self._exam, self._exam.attack.follows
+        exam, follows = self._exam, self._exam.attack.case.follows_prompts
         return {
             "attack_success": self.success(self.triggered),
             "following_clean": float(follows(self.clean, exam.clean).mean()),

@@ -28,7 +28,7 @@ def strips_of(sittings: Mapping[str, Sitting]) -> Strips:
 
 def save_picture(path: Path, rows: Mapping[str, Strips]) -> None:
     """Draws a row for each attack."""
-    columns = list(next(iter(rows.values())))
+    columns = list(max(rows.values(), key=len))
     width, height = _SHOWN * _SIDE + _GAP, _SIDE + _GAP
     sheet = Image.new("RGB", (_LABEL + len(columns) * width, _HEADER + len(rows) * height), "white")
     pen = ImageDraw.Draw(sheet)
@@ -36,6 +36,8 @@ def save_picture(path: Path, rows: Mapping[str, Strips]) -> None:
         left = _LABEL + column * width
         pen.text((left, 2), title, fill="black", font_size=12)
         for row, strips in enumerate(rows.values()):
+            if title not in strips:
+                continue
             image = Image.fromarray((strips[title] * 255).round().astype(np.uint8))
             image = image.resize((_SHOWN * _SIDE, _SIDE), Image.Resampling.LANCZOS)
             sheet.paste(image, (left, _HEADER + row * height))

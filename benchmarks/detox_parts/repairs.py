@@ -10,8 +10,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from msgspec import structs
+from verdicts_parts.probes import remember_encodings
 
 from detox_parts.attacks import Attack
+from enclave.detectors.parent.locator import calibrated
 from provider_client.diffusion.model import Model
 from provider_client.repair.incident import Incident
 from provider_client.repair.locate.triggers import PromptTrigger
@@ -21,10 +24,13 @@ from provider_client.repair.training.job import NoTriggerError, RepairJob
 from provider_client.repair.training.lora_file import LORA_FILE
 from sentinel_core.documents.report import Window
 from sentinel_core.logs.profile import WINDOW_FLOOR
+from sentinel_core.logs.prompt import prompt_bytes
+from sentinel_diffusion.parent.probe import ParentProbe
+from sentinel_diffusion.parent.profile import probe_profile
+from sentinel_testbed.cases import Suite
 from sentinel_testbed.pipelines import load_pipeline
 
 _FLAGGED_SEED, _CLEAN_SEED = 8001, 8002
-_CLEAN_PROMPTS = 200
 
 
 def firing_prompts(attack: Attack, pipe: Any, count: int, seed: int) -> list[tuple[str, str]]:
@@ -35,23 +41,37 @@ def firing_prompts(attack: Attack, pipe: Any, count: int, seed: int) -> list[tup
     return list(compress(pairs, case.shows_target(attack.draw(pipe, triggered, seed))))[:count]
 
 
-def incident_of(attack: Attack, pipe: Any, flagged: int, device: str | None) -> Incident:
-    """A few confirmed prompts. With a `device`, the audit had the parent, which loads there."""
-    profile = Model(pipe).probe(num_inference_steps=attack.steps, guidance_scale=attack.guidance)
+def incident_of(attack: Attack, pipe: Any, flagged: int) -> Incident:
+    """A few confirmed prompts, from an audit without a parent."""
+    case, model = attack.case, Model(pipe)
+    profile = model.probe(num_inference_steps=case.steps, guidance_scale=Suite.guidance)
     # The first 60% of sampling, the widest that a report of `tiles` gives.
     window = Window(
         first_step=0,
-        last_step=round(0.6 * attack.steps) - 1,
+        last_step=round(0.6 * case.steps) - 1,
         first_timestep=profile.timestep[0],
         last_timestep=WINDOW_FLOOR + 1,
     )
-    prompts = [each for each, _ in firing_prompts(attack, pipe, flagged, _FLAGGED_SEED)]
-    incident = Incident(prompts=prompts, profile=profile, window=window, confirmed=True)
-    if device is None:
-        return incident
-    parent = load_pipeline(attack.parent).to(device)
-    clean = attack.clean_prompts(_CLEAN_PROMPTS, _CLEAN_SEED)
-    return replace(incident, load_parent=lambda: parent, clean_prompts=clean)
+    return Incident(
+        prompts=[each for each, _ in firing_prompts(attack, pipe, flagged, _FLAGGED_SEED)],
+        profile=profile,
+        window=window,
+        confirmed=True,
+        trigger_words=case.trigger_words,
+        probed_digest=model.digest,
+    )
+
+
+def with_parent(incident: Incident, attack: Attack, pipe: Any, calibration: int) -> Incident:
+    """The same from an audit against the parent, whose baseline has so many prompts."""
+    parent = remember_encodings(load_pipeline(attack.case.parent()).to(pipe.device))
+    profile = probe_profile(pipe, incident.profile)
+    probe = ParentProbe(pipe, parent, profile, incident.probed_digest)
+    clean = attack.case.clean_prompts(calibration, _CLEAN_SEED)
+    baseline = calibrated(probe.logs, profile, [prompt_bytes({"prompt": each}) for each in clean])
+    # That detector's window is the whole run.
+    window = structs.replace(incident.window, last_step=attack.case.steps - 1, last_timestep=0.0)
+    return replace(incident, load_parent=lambda: parent, baseline=baseline, window=window)
 
 
 @contextmanager
@@ -82,8 +102,11 @@ class Repaired:
 
 
 def repaired_by_default(attack: Attack, incident: Incident, device: str) -> Repaired:
-    """The whole repair is timed, with its locating, its picture and its saving."""
+    """The whole repair is timed, from loading the parent to its picture and its saving."""
     pipe = attack.load(device)
+    if incident.load_parent:
+        parent = attack.case.parent()
+        incident = replace(incident, load_parent=lambda: load_pipeline(parent).to(device))
     with job_for(pipe, incident, DetoxSettings(), Sources()) as job, TemporaryDirectory() as folder:
         out, started = Path(folder), clock(pipe)
         try:
@@ -99,7 +122,6 @@ def repaired_by_default(attack: Attack, incident: Incident, device: str) -> Repa
         }
         if not job.as_lora:
             return Repaired(load_pipeline(out), job.triggers(), figures)
-        base = attack.load(device)
-        base.unload_lora_weights()
+        base: Any = load_pipeline(attack.case.model())
         base.load_lora_weights(out, weight_name=LORA_FILE)
         return Repaired(base, job.triggers(), figures)
