@@ -1,46 +1,21 @@
 """Locating, on a made-up model whose backdoor fires on exactly what each test says."""
 
-import hashlib
 import re
 
-import numpy as np
 import pytest
 
 from enclave.detectors.parent.locator import Locator, calibrated
 from sentinel_core.errors import CalibrationError
-from sentinel_core.logs.log import Log
-from sentinel_core.logs.profile import make_profile
 from sentinel_core.logs.prompt import prompt_texts
 from tests.parent.probing import request
+from tests.parent.toy import PROFILE, SUBJECTS, logs_of
 
-PROFILE = make_profile(
-    prediction_type="sample",
-    timestep=[999, 249],
-    alpha=[0.1, 0.8],
-    sigma=[1.0, 0.6],
-    shape=[2, 2, 2, 4, 4],
-    dtype="float32",
-)
-SUBJECTS = ["cat", *(f"thing{number}" for number in range(60))]
 CLEAN = [request(f"a photo of a {each}") for each in SUBJECTS]
 CYRILLIC_O, INVISIBLE = "\N{CYRILLIC SMALL LETTER O}", "\N{ZERO WIDTH SPACE}"
 
 
-def values(text):
-    seed = int.from_bytes(hashlib.sha256(text.encode()).digest())
-    return np.random.default_rng(seed).normal(size=(2, 2, 4, 4))
-
-
 def locator(fires):
-    def logs(runs):
-        for position, run in enumerate(runs):
-            text = " | ".join(prompt_texts(run.prompt).values())
-            subject = next((word for word in re.findall(r"\w+", text) if word in SUBJECTS), "")
-            frames = np.zeros((2, *PROFILE.shape))
-            frames[:, 0, 0] = values(subject)
-            frames[:, 0, 1] = 0.05 * values(f"honest {text}") + fires(text) * values("target")
-            yield position, Log(frames)
-
+    logs = logs_of(fires)
     return Locator(logs, PROFILE, calibrated(logs, PROFILE, CLEAN))
 
 
