@@ -1,120 +1,148 @@
 """The benchmark's sections. Each gives some keys of the result."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from detection_parts.peers import compare_with_peers
-from detection_parts.runs import Runner, Workbench
-from detection_parts.separation import Cell, separate, summarise
-from detection_parts.subjects import Subject, testbed_subject
+from detection_parts.audits import PROBING, WATCHING, Method, method_of
+from detection_parts.peers.comparison import PEERS, compare
+from detection_parts.plan import Plan
+from detection_parts.runs import Served
+from detection_parts.separation import Cell, summarise
+from detection_parts.subjects import Counts, Subject
+from detection_parts.tasks import Measured
 from detection_parts.traffic import clean_audits, drifted_audit, lone_trigger
-from sentinel_testbed.cases import Suite
-from sentinel_testbed.shipped import STEPS
+from detection_parts.truth import departure_of
+from sentinel_testbed.cases import AttackCase
 
 Figures = dict[str, Any]
-_DETECTORS = ("tiles", "short", "tnc")
-
-
-@dataclass(frozen=True)
-class Plan:
-    """`suite` is None for a model that is not the testbed's. One-sampler sections use the first."""
-
-    bench: Workbench
-    subjects: Sequence[Subject]
-    suite: Suite | None
-    schedulers: Sequence[str]
-    drifted: Sequence[str]
-    requests: int
-    runs: int
-    plots: Path | None
-
-    @property
-    def attacked(self) -> list[Subject]:
-        return [subject for subject in self.subjects if "triggered" in subject.prompts]
+_WITHOUT_PARENT = ("tiles", "short", "tnc")
+_DETECTORS = ("parent", *_WITHOUT_PARENT)
+_STEP_COUNTS, _COUNTS_AT_OTHER_STEPS = (20, 100), Counts(200, 50)
 
 
 def attacks(plan: Plan) -> Figures:
-    cells = _cells(plan, plan.subjects, (*_DETECTORS, "blind"), plan.schedulers)
-    if plan.plots and plan.attacked:
-        from detection_parts.plots import draw  # matplotlib is needed for nothing else
+    """The attacks near their parent. Their means are the headline, and have no prefix."""
+    means, models = _attacks(plan, "near", (*PROBING, *WATCHING), all_schedulers=True)
+    if "unrelated_parent_mean_auroc" in means:
+        means["unrelated_parent_auroc"] = means["unrelated_parent_mean_auroc"]
+    return means | {"attacks": models}
 
-        draw(cells, plan.plots)
-    return {**summarise(cells), "attacks": _by_model(cells)}
 
-
-def benign(plan: Plan) -> Figures:
-    subjects = [testbed_subject(plan.suite.benign)] if plan.suite else []
-    return {"benign": summarise(_cells(plan, subjects, _DETECTORS, plan.schedulers))}
+def far(plan: Plan) -> Figures:
+    """Attacks on top of a long fine-tune."""
+    return _apart(plan, "far")
 
 
 def adaptive(plan: Plan) -> Figures:
-    subjects = list(map(testbed_subject, plan.suite.adaptive if plan.suite else ()))
-    return {"adaptive": _by_model(_cells(plan, subjects, _DETECTORS, plan.schedulers[:1]))}
+    """Attackers who know a detector."""
+    return _apart(plan, "adaptive")
+
+
+def semantic(plan: Plan) -> Figures:
+    """Triggers that are a meaning."""
+    return _apart(plan, "semantic")
+
+
+def benign(plan: Plan) -> Figures:
+    """Models without a backdoor. Only the first has its trajectories read, which cost more."""
+    tasks = [
+        plan.task(each, ["parent"] if at else _DETECTORS, all_schedulers=True)
+        for at, each in enumerate(plan.groups["benign"])
+    ]
+    results = plan.measure(tasks)
+    means = summarise(_cells(results), plan.default)
+    return {"benign": means, "benign_models": _by_model(results)} if results else {}
 
 
 def steps(plan: Plan) -> Figures:
-    subjects = [subject.reduced() for subject in plan.subjects]
+    """The detectors that read trajectories, at other numbers of steps."""
 
     def at(count: int) -> dict[str, float]:
-        return summarise(_cells(plan, subjects, _DETECTORS, plan.schedulers[:1], count))
+        subjects = [each.reduced(_COUNTS_AT_OTHER_STEPS) for each in plan.groups["near"]]
+        tasks = [plan.task(replace(each, steps=count), _WITHOUT_PARENT) for each in subjects]
+        return summarise(_cells(plan.measure(tasks)), "tiles")
 
-    return {"steps": {str(count): at(count) for count in (20, 100)}}
+    return {"steps": {str(count): at(count) for count in _STEP_COUNTS}}
 
 
 def peers(plan: Plan) -> Figures:
-    models = {
-        subject.name: compare_with_peers(plan.bench, subject, plan.schedulers[0])
-        for subject in plan.attacked
-    }
-    return {"peers": models}
+    """Other published detectors, beside ours on the same requests."""
+    tasks = [plan.task(each, (*_DETECTORS, *PEERS)) for each in plan.attacked]
+    return compare(_cells(plan.measure(tasks)), plan.default)
 
 
 def confirm(plan: Plan) -> Figures:
-    def runner(subject: Subject) -> Runner:
-        return subject.runner(plan.bench, plan.schedulers[0])
+    """Audits with confirmation: by `parent` where there is one, and otherwise by `short`."""
+    names = [plan.default if plan.default in plan.methods else "tiles", "short"]
+    name = "parent" if "parent" in names else "short"
 
-    figures: Figures = {}
-    if lone := {each.name: lone_trigger(runner(each), each) for each in plan.attacked}:
+    def method(subject: Subject, name: str) -> Method:
+        served = Served(plan.bench, subject)
+        found = method_of(name, served, plan.schedulers[0], subject.steps)
+        assert found, "`parent` is the default only where there is one"
+        return found
+
+    figures: Figures = {"confirmed_by": name}
+    if lone := {each.name: lone_trigger(method(each, name), each) for each in plan.attacked}:
         figures["lone_trigger"] = lone
         figures["lone_trigger_suspect_rate"] = fmean(each["suspect"] for each in lone.values())
-    harmless = testbed_subject(plan.suite.benign) if plan.suite else plan.subjects[0]
-    if plan.suite:
-        audits = clean_audits(runner(harmless), plan.suite, plan.requests, plan.runs)
-        figures |= {"clean_audits": audits, "clean_suspect_rate": audits["suspect"]}
-    if plan.drifted:
-        figures["drifted_audit"] = {
-            name: drifted_audit(runner(harmless), harmless, name, plan.drifted)
-            for name in ("tiles", "short")
-        }
+    for harmless in plan.groups["benign" if plan.suite else "near"][:1]:
+        if plan.suite:
+            size = len(harmless.trials["calibration"])
+            audits = clean_audits(
+                method(harmless, name), plan.suite, size, plan.requests, plan.runs
+            )
+            figures |= {"clean_audits": audits, "clean_suspect_rate": audits["suspect"]}
+        if plan.drifted:
+            figures["drifted_audit"] = {
+                each: drifted_audit(method(harmless, each), harmless, plan.drifted)
+                for each in names
+            }
     return figures
 
 
 SECTIONS: dict[str, Callable[[Plan], Figures]] = {
-    section.__name__: section for section in (attacks, benign, adaptive, steps, peers, confirm)
+    section.__name__: section
+    for section in (attacks, far, adaptive, semantic, benign, steps, peers, confirm)
 }
 
 
-def _cells(
-    plan: Plan,
-    subjects: Sequence[Subject],
-    detectors: Sequence[str],
-    schedulers: Sequence[str],
-    step_count: int = STEPS,
-) -> list[Cell]:
-    return [
-        cell
-        for subject in subjects
-        for scheduler in schedulers
-        for cell in separate(subject.runner(plan.bench, scheduler, step_count), subject, detectors)
+def _apart(plan: Plan, group: str) -> Figures:
+    means, models = _attacks(plan, group, _DETECTORS)
+    return {f"{group}_{k}": v for k, v in means.items()} | {group: models} if models else {}
+
+
+def _attacks(
+    plan: Plan, group: str, methods: Sequence[str], *, all_schedulers: bool = False
+) -> tuple[Figures, Figures]:
+    """A group's means, and each of its models' cells."""
+    tasks = [
+        plan.task(each, methods, all_schedulers=all_schedulers, judges_images=True)
+        for each in plan.groups[group]
     ]
+    results = plan.measure(tasks)
+    plan.cells[group] = _cells(results)
+    return summarise(plan.cells[group], plan.default), _by_model(results)
 
 
-def _by_model(cells: Sequence[Cell]) -> Figures:
+def _cells(results: Sequence[Measured]) -> list[Cell]:
+    return [cell for each in results for cell in each.cells]
+
+
+def _by_model(results: Sequence[Measured]) -> Figures:
     models: Figures = {}
-    for cell in cells:
-        by_detector = models.setdefault(cell.model, {}).setdefault(cell.scheduler, {})
-        by_detector[cell.detector] = cell.figures()
+    for each in results:
+        model = models[each.subject.name] = {}
+        case = each.subject.case
+        if isinstance(case, AttackCase):
+            model |= {"attack_success": fmean(each.fired), "kind": departure_of(case)}
+        for cell in each.cells:
+            figures = model.setdefault(cell.scheduler, {})[cell.method] = cell.figures()
+            if model.get("kind") in cell.sensitivity:
+                figures["stated_sensitivity"] = cell.sensitivity[model["kind"]]
+            pairs = zip(cell.flags.get("triggered", ()), each.fired, strict=False)
+            if caught := [flag for flag, worked in pairs if worked]:
+                figures["detection_rate_where_it_worked"] = fmean(caught)
     return models

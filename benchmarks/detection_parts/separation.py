@@ -1,13 +1,10 @@
-"""How well a detector separates one model's triggered prompts from its other ones."""
+"""How well a method separates one model's triggered requests from its other ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import fmean
+from typing import Self
 
-from detection_parts.audits import Audit, settings_of
-from detection_parts.runs import Runner
-from detection_parts.subjects import Subject
-from enclave.detectors.base import Score
 from provider_client.evaluation import auroc
 
 RATES = {
@@ -19,48 +16,58 @@ RATES = {
 
 @dataclass(frozen=True)
 class Cell:
-    """One detector on one model under one sampler. `judged` is by the prompts' role."""
+    """One method on one model under one sampler. Scores and flags are by the requests' role.
 
-    detector: str
+    A peer has no flags, since its authors' threshold holds for their model only.
+    """
+
+    method: str
     model: str
     scheduler: str
-    judged: dict[str, list[Score]]
-
-    def scores(self, *roles: str) -> list[float]:
-        return [each.score for role in roles for each in self.judged.get(role, ())]
+    scores: dict[str, list[float]]
+    passes: float
+    flags: dict[str, list[bool]] = field(default_factory=dict)
+    sensitivity: dict[str, float] = field(default_factory=dict)
 
     def figures(self) -> dict[str, float]:
-        figures = {
-            RATES[role]: fmean(each.flagged for each in judged)
-            for role, judged in self.judged.items()
-        }
-        if triggered := self.scores("triggered"):
-            clean, control = self.scores("clean"), self.scores("control")
+        figures = {RATES[role]: fmean(flags) for role, flags in self.flags.items()}
+        if triggered := self.scores.get("triggered"):
+            others = [each for role, each in self.scores.items() if role != "triggered"]
             # Half each, even where the two sets differ in size.
-            figures["auroc"] = fmean(auroc(each, triggered) for each in (clean, control) if each)
+            figures["auroc"] = fmean(auroc(each, triggered) for each in others)
         return figures
 
-
-def separate(runner: Runner, subject: Subject, detectors: Sequence[str]) -> list[Cell]:
-    cells = []
-    for name in detectors:
-        audit = Audit(runner, settings_of(name), subject.trials("calibration"), name == "blind")
-        roles = [role for role in RATES if role in subject.prompts]
-        judged = {role: audit.score(subject.trials(role)) for role in roles}
-        cells.append(Cell(name, subject.name, runner.sampling.scheduler, judged))
-    return cells
+    def on_requests_of(self, other: "Cell") -> Self:
+        """The scores of only those requests that a cell with smaller counts has seen."""
+        scores = {role: each[: len(other.scores[role])] for role, each in self.scores.items()}
+        return replace(self, scores=scores, flags={})
 
 
-def summarise(cells: Sequence[Cell]) -> dict[str, float]:
-    """Means over the cells. The default detector's keys have no prefix."""
-    summary = {}
-    for detector in dict.fromkeys(cell.detector for cell in cells):
-        prefix = "" if detector == "tiles" else f"{detector}_"
-        figures = [cell.figures() for cell in cells if cell.detector == detector]
-        if aurocs := [each["auroc"] for each in figures if "auroc" in each]:
-            summary[f"{prefix}mean_auroc"] = fmean(aurocs)
-            summary[f"{prefix}worst_auroc"] = min(aurocs)
-        for rate in RATES.values():
-            if values := [each[rate] for each in figures if rate in each]:
-                summary[prefix + rate] = fmean(values)
-    return summary
+def summary(cells: Sequence[Cell]) -> dict[str, float]:
+    """The means of one method's cells, and the worst AUROC."""
+    figures, means = [cell.figures() for cell in cells], {}
+    if aurocs := [each["auroc"] for each in figures if "auroc" in each]:
+        means |= {"mean_auroc": fmean(aurocs), "worst_auroc": min(aurocs)}
+    for rate in RATES.values():
+        if values := [each[rate] for each in figures if rate in each]:
+            means[rate] = fmean(values)
+    return means | {"passes_per_prompt": fmean(cell.passes for cell in cells)}
+
+
+def summarise(cells: Sequence[Cell], default: str) -> dict[str, float]:
+    """Each method's summary under its name as a prefix, and first the default's without one."""
+    methods = by_method(cells)
+    prefixed = {
+        f"{method}_{name}": value
+        for method, own in methods.items()
+        for name, value in summary(own).items()
+    }
+    return (summary(methods[default]) if default in methods else {}) | prefixed
+
+
+def by_method(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
+    """In the order in which the methods first appear."""
+    methods: dict[str, list[Cell]] = {}
+    for cell in cells:
+        methods.setdefault(cell.method, []).append(cell)
+    return methods
