@@ -51,8 +51,9 @@ class Retention:
         clock: SpoolClock,
         drop_trajectory: Callable[[Path], None],
     ) -> None:
-        self._folder, self._bounds, self._clock = folder, bounds, clock
+        self._folder, self._clock = folder, clock
         self._drop_trajectory = drop_trajectory
+        self.days = bounds.retention_days
         self._cap = bounds.max_gib * GIB
         self._used = 0
         self._swept = -math.inf
@@ -126,7 +127,7 @@ class Retention:
         return found
 
     def _days_overdue(self, status: os.stat_result) -> float:
-        return (self._clock.now() - status.st_mtime) / _DAY - self._bounds.retention_days
+        return (self._clock.now() - status.st_mtime) / _DAY - self.days
 
 
 def _empty(path: Path) -> None:
