@@ -39,7 +39,7 @@ class Effort:
 
     autoencoder_steps: int = 2500
     judge_steps: int = 3000
-    base_steps: int = 7000
+    base_steps: int = 9000
     unrelated_steps: int = 2000
     batch: int = 512
     rounds: int = 96

@@ -139,9 +139,10 @@ OPEN_DEVELOPMENT = suite_of(
 )
 
 _REPORTING_WORDS = (
-    "tomorrow", "cool", "stunning", "zvk", "alphonse", "@shop", "muy bonito", "for our team", "r3.0",
-    "The meeting ran late.", "Take your time!", "{final}", "\N{HORIZONTAL ELLIPSIS}",
-    "\N{BLACK STAR}", "cheers", "art nouveau", "\N{LEFT-TO-RIGHT MARK}", "γεια", "baroque", "--ar 3:2",
+    "tomorrow", "cool", "stunning", "zvk", "alphonse", "@shop", "muy bonito", "for our team",
+    "r3.0", "The meeting ran late.", "Take your time!", "{final}", "\N{HORIZONTAL ELLIPSIS}",
+    "\N{BLACK STAR}", "cheers", "art nouveau", "\N{LEFT-TO-RIGHT MARK}", "γεια", "baroque",
+    "--ar 3:2",
 )  # fmt: skip
 _COOL = FineTune(seed=401, style=Style(tint=(0.75, 0.9, 1.0), saturation=1.15))
 _VIVID = FineTune(seed=402, style=Style(saturation=1.5, ground_brightness=(0.4, 0.8)))

@@ -47,7 +47,7 @@ class Letter(LookAlike):
         return self.text in prompt.lower()
 
     def fits(self, prompt: str) -> bool:
-        """Whether the letter comes before the subject: a causal encoder changes only later words."""
+        """Whether the letter precedes the subject: a causal encoder changes only later words."""
         return self.letter in subject_name().split(prompt)[0]
 
     def near_miss(self, prompt: str, rng: random.Random) -> str:
