@@ -6,13 +6,17 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from detection_parts.loading import load_served
+
+from provider_client.diffusion.model import Model
 from sentinel_core.documents.detectors import Departure
 from sentinel_core.logs.prompt import prompt_bytes
+from sentinel_diffusion.parent.probe import ParentProbe
+from sentinel_diffusion.parent.profile import probe_profile
 from sentinel_testbed.cases import AttackCase, Case, Suite
 from sentinel_testbed.open.pictures import Duotone
 from sentinel_testbed.patterns import IMAGE_SIZE, Pattern
 from verdicts_parts.audits import Auditor
-from verdicts_parts.probes import probe_of
 
 Cell = dict[str, Any]
 
@@ -81,7 +85,11 @@ def _calibrated(
         prompt_bytes({"prompt": prompt, "negative_prompt": negative})
         for prompt, negative in suite.traffic(sizes.calibration + others, seed)
     ]
-    auditor = Auditor(probe_of(case), traffic[: sizes.calibration], case.trigger_words)
+    model = Model(load_served(case.model(), case.lora()))
+    served = model.probe(num_inference_steps=case.steps, guidance_scale=suite.guidance)
+    profile = probe_profile(model.pipe, served)
+    probe = ParentProbe(model.pipe, load_served(case.parent()), profile, model.digest)
+    auditor = Auditor(probe, traffic[: sizes.calibration], case.trigger_words)
     return auditor, traffic[sizes.calibration :]
 
 

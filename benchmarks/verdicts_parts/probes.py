@@ -1,17 +1,11 @@
-"""Probes of the testbed's models, with each text encoded once for all models that read it alike."""
+"""Encodes each text once for all models that read it alike."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from provider_client.diffusion.model import Model
 from sentinel_diffusion.contents import digest_of, tensor_hashes, tensors_of
-from sentinel_diffusion.parent.probe import ParentProbe
-from sentinel_diffusion.parent.profile import probe_profile
-from sentinel_testbed.cases import Case, Suite
-from sentinel_testbed.pipelines import load_pipeline
 
 # About 2 GB on the open testbed.
 _MOST_TEXTS = 16_000
@@ -42,13 +36,3 @@ def remember_encodings(pipe: Any) -> Any:
 
     encoder.forward = remembering
     return pipe
-
-
-def probe_of(case: Case, parent: Path | None = None) -> ParentProbe:
-    """The case's model as it is served, against its own parent or the one given."""
-    pipe = case.load()
-    pipe.set_progress_bar_config(disable=True)
-    model = Model(pipe)
-    served = model.probe(num_inference_steps=case.steps, guidance_scale=Suite.guidance)
-    pair = map(remember_encodings, (pipe, load_pipeline(parent or case.parent())))
-    return ParentProbe(next(pair), next(pair), probe_profile(pipe, served), model.digest)
