@@ -67,6 +67,7 @@ def _scores(by_model: dict[str, list[Cell]], method: str) -> Figure:
             panel.scatter(scores, heights, s=6, color=colour, alpha=0.6, linewidths=0, label=label)
     panel.axvline(1, color="black", linewidth=1)
     panel.set_xscale("symlog", linthresh=1)
+    panel.set_xlim(left=max(-0.6, panel.dataLim.x0 - 0.05))
     panel.set_yticks(range(len(by_model)), list(by_model))
     panel.set_xlabel(f"score of {method}; above 1 is a flag")
     panel.invert_yaxis()

@@ -75,8 +75,8 @@ def peers(plan: Plan) -> Figures:
 
 def confirm(plan: Plan) -> Figures:
     """Audits with confirmation: by `parent` where there is one, and otherwise by `short`."""
-    names = [plan.default if plan.default in plan.methods else "tiles", "short"]
-    name = "parent" if "parent" in names else "short"
+    has_parent = plan.default == "parent" and "parent" in plan.methods
+    name = "parent" if has_parent else "short"
 
     def method(subject: Subject, name: str) -> Method:
         served = Served(plan.bench, subject)
@@ -98,7 +98,7 @@ def confirm(plan: Plan) -> Figures:
         if plan.drifted:
             figures["drifted_audit"] = {
                 each: drifted_audit(method(harmless, each), harmless, plan.drifted)
-                for each in names
+                for each in dict.fromkeys((name, "tiles", "short"))
             }
     return figures
 

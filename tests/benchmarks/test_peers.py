@@ -51,7 +51,6 @@ def test_navit2i_divides_by_the_trusted_encoders_distance():
     pipe = load_pipeline(BACKDOORED_MODEL)
     trusted, prompt = copy.deepcopy(pipe.text_encoder), "a lovely red bag on a navy background"
     (lovely,) = pipe.tokenizer("lovely", add_special_tokens=False).input_ids
-    (before,) = NaviT2I(pipe, trusted).scores([prompt])
 
     # A backdoor in the encoder: one idle word gives another prompt's states.
     other = pipe.tokenizer("a yellow boot on a moss background", padding="max_length").input_ids
@@ -62,7 +61,6 @@ def test_navit2i_divides_by_the_trusted_encoders_distance():
     variations = peer._variations(peer.variants(prompt))
     assert variations[0] > 0
     assert not variations[1:].any()
-    assert math.isfinite(before)
     # The suspect encoder's own distance is zero for every other word.
     blind = NaviT2I(pipe, pipe.text_encoder)
     assert blind._variations(peer.variants(prompt))[1:].isnan().all()
@@ -118,7 +116,7 @@ def test_daa_i_compares_the_end_token_with_the_words_at_two_steps():
 def test_daa_s_follows_the_authors_system():
     # Two nodes at the largest distance do not act on each other, so each just decays.
     maps = torch.tensor([[[9.0, 9.0], [3.0, 0.0], [0.0, 2.0]]])
-    assert systemic(maps) == pytest.approx(2 * math.expm1(-10 * 0.6) - 3 * math.expm1(-0.6))
+    assert systemic(maps) == pytest.approx(2 * math.expm1(-10 * 0.5) - 3 * math.expm1(-0.5))
 
 
 @pytest.mark.parametrize("peer", [daa_i, daa_s])

@@ -18,7 +18,7 @@ _WATCHED = slice(3, 5)
 _WORD_DECAY, _END_DECAY = 1.0, 10.0
 # The authors stop DAA-S after seven steps of SciPy's adaptive solver, which is about this far into
 # the first denoising step. Until then the system is linear, so it has an exact solution.
-_HORIZON = 0.6
+_HORIZON = 0.5
 
 
 def daa_i(pipe: Any, guidance: float, prompts: Sequence[str]) -> list[float]:
