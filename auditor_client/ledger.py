@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from auditor_client.attempts import contradicts, supersedes
 from auditor_client.standing import (
     Standing,
     StoredAnswer,
@@ -16,8 +17,9 @@ from auditor_client.standing import (
     standings_of,
 )
 from sentinel_core.client.database import Database, time_text
+from sentinel_core.documents.bundle import Bundle
 from sentinel_core.documents.model import ModelParts
-from sentinel_core.documents.report import Audit, Calibration, new_baselines, outcome_of
+from sentinel_core.documents.report import Audit, Calibration, Report, new_baselines, outcome_of
 from sentinel_core.documents.request import PromptSource, Request, Target
 from sentinel_core.documents.signing import Signed
 from sentinel_core.encoding import decode, encode
@@ -44,16 +46,26 @@ ALTER TABLE requests ADD COLUMN fault TEXT;
 ALTER TABLE reports ADD COLUMN covered INTEGER NOT NULL DEFAULT 1;
 ALTER TABLE reports ADD COLUMN awaits INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE reports ADD COLUMN faults TEXT;
+ALTER TABLE reports ADD COLUMN sent TEXT;
+ALTER TABLE reports ADD COLUMN disputed INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE reports ADD COLUMN superseded INTEGER NOT NULL DEFAULT 0;
+UPDATE reports SET disputed = 1 WHERE (request, stage) IN (
+    SELECT request, stage FROM reports GROUP BY request, stage HAVING count(DISTINCT result) > 1
+);
+UPDATE reports SET superseded = 1
+    WHERE NOT stage AND request IN (SELECT request FROM reports WHERE stage);
 UPDATE reports SET covered = 0 WHERE reason = 'low_coverage';
 UPDATE reports SET awaits = 1 WHERE reason = 'awaiting_confirmation';
 CREATE TABLE added (
     baseline TEXT PRIMARY KEY, request TEXT NOT NULL REFERENCES requests,
-    calibration TEXT NOT NULL, simulated INTEGER NOT NULL, target BLOB NOT NULL
+    calibration TEXT NOT NULL, simulated INTEGER NOT NULL, sent TEXT, target BLOB NOT NULL
 );
 CREATE TABLE drifted (baseline TEXT PRIMARY KEY)
 """
 _MIGRATIONS = (_VERSION_1, _VERSION_2)
 FILE_NAME = "auditor.sqlite"
+_DISPROVED = """SELECT replays FROM requests JOIN reports ON reports.request = requests.digest
+    WHERE reason = 'replay_mismatch'"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +104,9 @@ class AuditorLedger:
             _insert_request(connection, verified.request, verified.bundle.request)
             for each in filter(None, (verified.earlier, verified)):
                 _insert_report(connection, each, name)
+            # The provider chooses a calibration's traffic, so another choice proves nothing.
+            if not (verified.request.kind == "calibrate" and verified.request.period):
+                _compare_attempts(connection, verified.report.request_digest)
             request, result = verified.request, verified.report.result
             if isinstance(result, Audit):
                 _insert_baseline_news(connection, verified)
@@ -113,11 +128,13 @@ class AuditorLedger:
         """
         drifted = {name for (name,) in self._database.execute("SELECT baseline FROM drifted")}
         found: list[tuple[str, Calibrated]] = []
-        for digest, issued, data, baselines in self._database.execute(
-            """SELECT requests.digest, issued, signed, min(baseline) FROM requests
+        for digest, issued, data, baselines, _ in self._database.execute(
+            # Of several attempts from equal inputs, the provider holds the last one's baselines.
+            f"""SELECT requests.digest, issued, signed, baseline, max(sent) FROM requests
             JOIN reports ON reports.request = requests.digest
             WHERE kind = 'calibrate' AND provider = ? AND simulated = ?
-            GROUP BY requests.digest HAVING count(DISTINCT result) = 1""",
+                AND requests.digest NOT IN ({_DISPROVED})
+            GROUP BY requests.digest HAVING NOT total(disputed)""",
             provider,
             simulated,
         ):
@@ -135,8 +152,8 @@ class AuditorLedger:
                 found.append((issued, entry))
         sources = {each.calibration: each.source for _, each in found}
         for issued, calibration, data in self._database.execute(
-            """SELECT issued, calibration, target FROM added JOIN requests ON request = digest
-            WHERE provider = ? AND simulated = ?""",
+            f"""SELECT issued, calibration, target FROM added JOIN requests ON request = digest
+            WHERE provider = ? AND simulated = ? AND digest NOT IN ({_DISPROVED}) ORDER BY sent""",
             provider,
             simulated,
         ):
@@ -175,11 +192,8 @@ class AuditorLedger:
         checked too little, was disproved, or was simulated although the policy wants hardware.
         """
         rows = self._database.execute(
-            """SELECT model, since, until, max(covered AND (? OR NOT simulated))
-                AND requests.digest NOT IN (
-                    SELECT replays FROM requests JOIN reports ON reports.request = requests.digest
-                    WHERE reason = 'replay_mismatch'
-                )
+            f"""SELECT model, since, until, max(covered AND (? OR NOT simulated))
+                AND requests.digest NOT IN ({_DISPROVED})
             FROM requests JOIN reports ON reports.request = requests.digest
             WHERE kind = 'traffic' AND provider = ? GROUP BY requests.digest ORDER BY since""",
             simulated,
@@ -198,7 +212,8 @@ class AuditorLedger:
         answers: defaultdict[str, list[StoredAnswer]] = defaultdict(list)
         for request, *answer in self._database.execute(
             """SELECT request, stage, outcome, max(simulated), min(file), result, reason, awaits,
-            faults FROM reports GROUP BY request, stage, result ORDER BY min(received)"""
+            faults, disputed, superseded FROM reports GROUP BY request, stage, result
+            ORDER BY max(sent), min(received)"""
         ):
             answers[request].append(StoredAnswer(*answer))
         requests = self._database.execute(
@@ -210,9 +225,14 @@ class AuditorLedger:
 
 def _insert_baseline_news(connection: sqlite3.Connection, verified: VerifiedReport) -> None:
     audit, report = verified.audit, verified.report
-    origin = (report.request_digest, verified.request.calibration, report.simulated)
+    origin = (
+        report.request_digest,
+        verified.request.calibration,
+        report.simulated,
+        _sent(verified),
+    )
     added = [(each.baseline, *origin, encode(each)) for each in audit.added]
-    connection.executemany("INSERT OR IGNORE INTO added VALUES (?, ?, ?, ?, ?)", added)
+    connection.executemany("INSERT OR IGNORE INTO added VALUES (?, ?, ?, ?, ?, ?)", added)
     drifted = [(each.baseline,) for each in audit.count_tests if each.outcome == "drift"]
     connection.executemany("INSERT OR IGNORE INTO drifted VALUES (?)", drifted)
 
@@ -220,7 +240,7 @@ def _insert_baseline_news(connection: sqlite3.Connection, verified: VerifiedRepo
 def _insert_report(connection: sqlite3.Connection, verified: VerifiedReport, file: str) -> None:
     report, result = verified.report, verified.report.result
     connection.execute(
-        "INSERT OR IGNORE INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT OR IGNORE INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, 0)",
         (
             verified.bundle.report.digest,
             report.request_digest,
@@ -234,12 +254,37 @@ def _insert_report(connection: sqlite3.Connection, verified: VerifiedReport, fil
             file,
             encode(verified.bundle),
             not isinstance(result, Audit) or result.coverage >= verified.request.min_coverage,
-            isinstance(result, Audit)
-            and bool(result.with_confirmation("awaited"))
-            and not verified.earlier,
+            isinstance(result, Audit) and result.needs_confirmation and not verified.earlier,
             " ".join(each.digest for each in verified.faulty_models),
+            _sent(verified),
         ),
     )
+
+
+def _sent(verified: VerifiedReport) -> str | None:
+    return time_text(verified.sent) if verified.sent else None
+
+
+def _compare_attempts(connection: sqlite3.Connection, request: str) -> None:
+    """Marks a request's reports that contradict each other, and those that are followed up."""
+    query = "SELECT result, bundle FROM reports WHERE request = ? GROUP BY result, stage"
+    rows = connection.execute(query, (request,)).fetchall()
+    if len(rows) < 2:
+        return
+    reports = [_stored_report(data) for _, data in rows]
+    for report in reports:
+        disputed = any(contradicts(report, other) for other in reports)
+        superseded = any(supersedes(other, report) for other in reports)
+        connection.execute(
+            """UPDATE reports SET disputed = ?, superseded = ?
+            WHERE request = ? AND result = ? AND stage = ?""",
+            (disputed, superseded, request, report.result_digest, report.kind == "confirm"),
+        )
+
+
+def _stored_report(data: bytes) -> Report:
+    signed = Bundle.parse(data, "the ledger's report").report
+    return signed.verify(Report, [signed.signer])
 
 
 def _stored_request(data: bytes) -> Request:

@@ -19,6 +19,7 @@ State = Literal[
     "closed",
     "disproved",
 ]
+_SEVERITY: dict[State, int] = {"incomplete": 1, "suspect": 2}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +74,10 @@ class StoredAnswer(NamedTuple):
     awaits: bool
     # Digests with spaces between them. Format 1 has None, which stands for the request's model.
     faults: str | None
+    # Another result of the request is from other logs.
+    disputed: bool
+    # A confirmation has taken its place.
+    superseded: bool
 
 
 def standings_of(
@@ -131,16 +136,18 @@ def _standing(
 
 
 def _decisive(answers: list[StoredAnswer]) -> list[StoredAnswer]:
-    """A confirmation supersedes its audit, but hides no conflict among the audit's reports."""
-    audits = [answer for answer in answers if answer.stage == 0]
-    confirmations = [answer for answer in answers if answer.stage == 1]
-    return confirmations if confirmations and len(audits) == 1 else audits
+    """Those that contradict each other, or else the worst, and of equally bad ones the last."""
+    for stage in (0, 1):
+        if disputed := [each for each in answers if each.disputed and each.stage == stage]:
+            return disputed
+    current = [each for each in answers if not each.superseded]
+    return sorted(current, key=lambda each: _SEVERITY.get(each.outcome, 0))[-1:]
 
 
 def _disprove(standings: dict[str, Standing], audit: str, replays: list[StoredAnswer]) -> None:
     """A finding stands, since nobody forges logs to be found out."""
     standing = standings[audit]
-    if standing.state in ("clean", "incomplete") and any(
+    if standing.state in ("clean", "incomplete", "calibrated") and any(
         each.reason == "replay_mismatch" and _may_overrule(each.simulated, standing)
         for each in replays
     ):

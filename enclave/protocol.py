@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from enclave.padding import padded_outcome, padded_parcel
 from enclave.runtime.base import Runtime
 from enclave.work import Answered, Session, WorkFactory
 from sentinel_core.crypto import cipher, hpke, stream
@@ -95,8 +96,12 @@ class Enclave:
             proof = refusal_proof(session.stream_key, error.code)
             yield _refusal(error, wire.ExchangeResponse(refusal_proof=proof))
             return
-        outcome = wire.Outcome(bundle=self._release(session, answered), private=answered.private)
-        pieces = cipher.encrypt(session.stream_key, cipher.OUTCOME, [outcome.SerializeToString()])
+        bundle = self._release(session, answered)
+        outcome = wire.Outcome(
+            bundle=encode(bundle), private=answered.private, opening=answered.opening
+        )
+        padded = padded_outcome(outcome, bundle, answered.result)
+        pieces = cipher.encrypt(session.stream_key, cipher.OUTCOME, [padded])
         yield wire.ExchangeResponse(outcome=b"".join(pieces))
 
     def _admit(self, opening: wire.Opening, invitation: Signed) -> Session:
@@ -114,6 +119,7 @@ class Enclave:
             request_digest=signed_request.digest,
             stream_key_digest=sha256(opening.stream_key),
             follows=consent.follows,
+            time=consent.time,
         )
         if consent != expected or len(opening.stream_key) != cipher.KEY_BYTES:
             raise VerificationError("the consent was given for another stream: it was replayed")
@@ -128,7 +134,7 @@ class Enclave:
         if key not in self._admitted:
             raise VerificationError(f"the operator has not admitted the {role}'s key {key[:16]}")
 
-    def _release(self, session: Session, answered: Answered) -> bytes:
+    def _release(self, session: Session, answered: Answered) -> Bundle:
         request, earlier = session.request, answered.earlier
         report = Report(
             model_digest=request.model_digest,
@@ -141,17 +147,16 @@ class Enclave:
             simulated=self.simulated,
             result=answered.result,
         )
-        bundle = encode(
-            Bundle(
-                report=sign(report, self._key),
-                evidence=self.evidence,
-                request=session.signed_request,
-                consent=session.signed_consent,
-                earlier=earlier,
-            )
+        bundle = Bundle(
+            report=sign(report, self._key),
+            evidence=self.evidence,
+            request=session.signed_request,
+            consent=session.signed_consent,
+            earlier=earlier,
         )
         # The auditor's copy is safe before the provider sees the verdict.
-        parcel = hpke.wrap(bundle, request.delivery_key, hpke.DELIVERY)
+        padded = padded_parcel(bundle, answered.result)
+        parcel = hpke.wrap(padded, request.delivery_key, hpke.DELIVERY)
         self._runtime.outbox.put(request.auditor, request.provider, parcel)
         logger.info("answered %s", request.name)
         return bundle

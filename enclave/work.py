@@ -26,11 +26,12 @@ class Session:
 
 @dataclass(frozen=True, repr=False)
 class Answered:
-    """`private` goes to the provider alone."""
+    """`private` goes to the provider alone, as does the `opening` of withheld statuses."""
 
     result: Result
     private: bytes = b""
     earlier: Bundle | None = None
+    opening: bytes = b""
 
 
 class Work(Protocol):

@@ -13,7 +13,7 @@ from sentinel_core.crypto import cipher
 from sentinel_core.documents.bundle import Bundle
 from sentinel_core.documents.identity import Identity
 from sentinel_core.documents.model import Parent
-from sentinel_core.documents.report import Audit, calls_for_repair
+from sentinel_core.documents.report import Audit, Inspection, calls_for_repair
 from sentinel_core.documents.request import Offer, Target
 from sentinel_core.documents.scan import ReversedTrigger
 from sentinel_core.encoding import Count, Record, decode, encode, sha256
@@ -48,7 +48,11 @@ CREATE TABLE refusals (request TEXT PRIMARY KEY, time TEXT NOT NULL);
 CREATE INDEX uses_by_request ON uses (request);
 ALTER TABLE baselines ADD COLUMN drifted INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE baselines ADD COLUMN usable_from TEXT;
-ALTER TABLE answers ADD COLUMN until TEXT
+ALTER TABLE baselines ADD COLUMN request TEXT;
+ALTER TABLE answers ADD COLUMN until TEXT;
+ALTER TABLE answers ADD COLUMN encrypted_opening BLOB;
+ALTER TABLE answers ADD COLUMN prompts_since TEXT;
+UPDATE answers SET prompts_since = strftime('%Y-%m-%dT%H:%M:%f000+00:00', 'now')
 """
 _MIGRATIONS = (_VERSION_1, _VERSION_2)
 _SAME_SUBJECT = "auditor = ? AND model = ? AND profile = ? AND simulated = ?"
@@ -202,7 +206,7 @@ class ProviderLedger:
         return {digest: datetime.fromisoformat(time) for digest, time in rows}
 
     def store_answer(
-        self, verified: VerifiedReport, flagged: Iterable[Flagged], baselines: Sequence[bytes] = ()
+        self, verified: VerifiedReport, flagged: Sequence[Flagged], baselines: Sequence[bytes] = ()
     ) -> None:
         """Enters a report, what opens its flags, and the copies of the baselines that it made."""
         request, result = verified.request, verified.report.result
@@ -210,13 +214,15 @@ class ProviderLedger:
         with self._database.transaction() as connection:
             connection.execute(
                 # A confirmation takes the place of its audit, which it contains.
-                "INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?, ?)",
+                "INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?)",
                 (
                     digest,
                     encode(verified.bundle),
                     self._encrypt(encode(list(flagged)), f"flags of request {digest}"),
                     calls_for_repair(result),
                     time_text(request.period.until) if request.period else None,
+                    self._encrypt(verified.opening, f"statuses of request {digest}"),
+                    time_text(datetime.now(UTC)) if flagged else None,
                 ),
             )
             connection.execute("DELETE FROM refusals WHERE request = ?", (digest,))
@@ -226,6 +232,13 @@ class ProviderLedger:
             if isinstance(result, Audit):
                 drifted = [(t.baseline,) for t in result.count_tests if t.outcome == "drift"]
                 connection.executemany("UPDATE baselines SET drifted = 1 WHERE id = ?", drifted)
+            if isinstance(result, Inspection) and result.reason == "replay_mismatch":
+                # The auditor no longer uses what a disproved request made, and needs another.
+                assert request.inspection and request.inspection.replay
+                connection.execute(
+                    "UPDATE baselines SET drifted = 1 WHERE request = ?",
+                    (request.inspection.replay.request_digest,),
+                )
 
     def _insert_baseline(
         self, connection: Connection, verified: VerifiedReport, target: Target, baseline: bytes
@@ -242,19 +255,48 @@ class ProviderLedger:
         copy = self._encrypt(baseline, f"copy of baseline {name}")
         connection.execute(
             """INSERT OR IGNORE INTO baselines
-            (id, auditor, model, profile, simulated, source, encrypted, usable_from)
-            VALUES (?, ?, ?, ?, ?, ?, ?, ?)""",
-            (name, *subject, source, copy, start),
+            (id, auditor, model, profile, simulated, source, encrypted, usable_from, request)
+            VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+            (name, *subject, source, copy, start, verified.report.request_digest),
         )
         # A provider that adds a model has thereby offered it.
         key = offer_key(target.profile, target.detector.parent)
         connection.execute("INSERT OR IGNORE INTO offered VALUES (?, ?)", (model, key))
 
-    def answer(self, digest: str) -> tuple[Bundle, list[Flagged]] | None:
-        query = "SELECT bundle, encrypted_flagged FROM answers WHERE request = ?"
-        for bundle, flagged in self._database.execute(query, digest):
-            return Bundle.parse(bundle, "the ledger's copy"), self._flagged(digest, flagged)
+    def answer(self, digest: str) -> tuple[Bundle, list[Flagged], bytes] | None:
+        """The report, what opens its flags, and the opening of its withheld statuses."""
+        query = "SELECT bundle, encrypted_flagged, encrypted_opening FROM answers WHERE request = ?"
+        for bundle, flagged, encrypted in self._database.execute(query, digest):
+            opening = (
+                self._decrypt(encrypted, f"statuses of request {digest}") if encrypted else b""
+            )
+            return (
+                Bundle.parse(bundle, "the ledger's copy"),
+                self._flagged(digest, flagged),
+                opening,
+            )
         return None
+
+    def holding_prompts(self, before: datetime) -> list[str]:
+        """The requests that were answered before this time, and whose flagged prompts are kept."""
+        query = "SELECT request FROM answers WHERE prompts_since < ?"
+        return [digest for (digest,) in self._database.execute(query, time_text(before))]
+
+    def keep_only(self, digest: str, flagged: Sequence[Flagged]) -> None:
+        """Forgets the request's other flagged prompts, and overwrites them in the file."""
+        encrypted = self._encrypt(encode(flagged), f"flags of request {digest}")
+        with self._database.transaction() as connection:
+            connection.execute("PRAGMA secure_delete = ON")
+            connection.execute(
+                "UPDATE answers SET encrypted_flagged = ?, prompts_since = iif(?, prompts_since, NULL)"
+                " WHERE request = ?",
+                (encrypted, bool(flagged), digest),
+            )
+
+    def with_findings(self) -> list[str]:
+        """The requests whose answer calls for a repair."""
+        rows = self._database.execute("SELECT request FROM answers WHERE calls_for_repair")
+        return [digest for (digest,) in rows]
 
     def answered(self) -> list[str]:
         """The digests of the answered requests, the latest answer first."""
@@ -275,10 +317,6 @@ class ProviderLedger:
             data = self._decrypt(encrypted, f"trigger of model {model}")
             return decode(data, ReversedTrigger, "the ledger's trigger")
         return None
-
-    def flagged_prompts(self) -> set[bytes]:
-        rows = self._database.execute("SELECT request, encrypted_flagged FROM answers")
-        return {flagged.prompt for row in rows for flagged in self._flagged(*row)} - {b""}
 
     def unrepaired(self) -> list[str]:
         """The requests whose answer calls for a repair, and for which no repair has ended."""

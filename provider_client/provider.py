@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, assert_never
+from typing import Any, assert_never
 
 from msgspec.structs import replace
 
@@ -25,6 +25,7 @@ from provider_client.offering import (
 )
 from provider_client.requests.assignment import Assigner, Slot
 from provider_client.requests.context import Answer, Context, stored_answer
+from provider_client.requests.earlier import expire_prompts
 from provider_client.requests.inspection import InspectionRequestHandler
 from provider_client.requests.logs import LogRequestHandler
 from provider_client.requests.runs.sharding import ProcessGroup
@@ -47,9 +48,6 @@ from sentinel_core.limits import LIMITS
 from sentinel_core.progress import Progress, silently
 from sentinel_core.verify.policy import Policy
 from sentinel_core.verify.report import VerifiedReport
-
-if TYPE_CHECKING:
-    pass
 
 logger = logging.getLogger("provider_client")
 
@@ -77,6 +75,7 @@ class Provider:
         # A parent that was described as a loaded pipeline, and may have no location.
         self._parent: Any = None
         self.spool.retention.sweep()
+        expire_prompts(self.ledger, self.stored_answer, self.spool.retention.days)
 
     @cached_property
     def policy(self) -> Policy:
@@ -104,8 +103,6 @@ class Provider:
         `encoder` embeds prompts for `tiles`, and must not come from the model under audit.
         """
         options = load_options(call)
-        if model is None and call:
-            raise InputError("sampling settings need a model to run them on")
         with ExitStack() as held:
             loaded = None if model is None else self.models.load_model(model, options, device)
             digest, profiles = recent_traffic(
@@ -117,10 +114,12 @@ class Provider:
             if (
                 digest
                 and not loaded
-                and (parent or base or not can_rerun)
+                and (parent or base or call or not can_rerun)
                 and self.models.can_open(digest)
             ):
                 loaded = held.enter_context(self.models.open(digest, None, device))
+            if call and not loaded:
+                raise InputError("sampling settings need a model to run them on")
             if loaded and call:
                 profiles = [served_profile(loaded, call)]
             elif loaded and not can_rerun:

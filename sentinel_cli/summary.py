@@ -77,6 +77,8 @@ def _calibration(verified: VerifiedReport) -> tuple[dict[str, Any], list[str]]:
     if result.trigger_words:
         lines.append(f"  The provider declared {result.trigger_words} trigger word(s).")
     fields = {name: msgspec.to_builtins(getattr(result, name)) for name in result.__struct_fields__}
+    for each in (fields, *fields["further"]):
+        each.pop("logs", None)
     return fields | {"false_alarm_rate": result.false_alarms / result.held_out}, lines
 
 
@@ -97,12 +99,16 @@ def _audit(verified: VerifiedReport) -> tuple[dict[str, Any], list[str]]:
         for i, sample in enumerate(result.samples)
         if sample.window
     }
+    # The statuses that are withheld are known to be clean only if the verdict is.
+    withheld = 0 if result.verdict == "clean" else statuses["checked"]
+    clean = len(checked) - statuses["flagged"] - withheld
     fields = {
         "verdict": result.verdict,
         "reason": result.reason,
         "coverage": result.coverage,
         "samples": len(result.samples),
-        "clean": statuses["clean"],
+        "clean": clean,
+        "withheld": withheld,
         "unchecked": dict(unchecked),
         "flagged": list(flagged.values()),
         "count_tests": msgspec.to_builtins(result.count_tests),
@@ -116,7 +122,7 @@ def _audit(verified: VerifiedReport) -> tuple[dict[str, Any], list[str]]:
     }
     lines = [
         f"{result.verdict.upper()} ({meaning(result)})",
-        f"  {statuses['clean']} clean, {statuses['flagged']} flagged, "
+        f"  {f'{withheld} checked' if withheld else f'{clean} clean'}, {statuses['flagged']} flagged, "
         f"{statuses['unchecked']} unchecked; coverage {result.coverage:.1%}",
         *(f"  {count} unchecked: {why.replace('_', ' ')}" for why, count in unchecked.items()),
         *(
@@ -126,6 +132,8 @@ def _audit(verified: VerifiedReport) -> tuple[dict[str, Any], list[str]]:
             if len(result.count_tests) <= _LISTED_BASELINES or test.outcome != "within_chance"
         ),
     ]
+    if statuses["checked"]:
+        lines.append(f"  {coverage.WITHHELD}")
     if confirmations:
         counts = ", ".join(f"{count} {state}" for state, count in confirmations.items())
         lines.append(f"  flags examined on fresh runs: {counts}")

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,7 +8,13 @@ from tests.support.world import World
 
 
 @pytest.fixture
-def world(tmp_path):
+def no_waiting(monkeypatch):
+    """Retries follow each other at once."""
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=lambda seconds: None))
+
+
+@pytest.fixture
+def world(tmp_path, no_waiting):
     """Has keys, policies and an offer."""
     world = World(tmp_path)
     world.describe()

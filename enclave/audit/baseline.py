@@ -17,6 +17,7 @@ from sentinel_core.encoding import Count, Hex256, Record, decode, encode, sha256
 from sentinel_core.errors import InputError, VerificationError
 
 _HEADER = "__header__"
+_COUNT_STEP = 25
 
 
 class BaselineHeader(Record, frozen=True, kw_only=True):
@@ -34,6 +35,11 @@ class BaselineHeader(Record, frozen=True, kw_only=True):
     sensitivity: Sensitivity = msgspec.field(default_factory=dict)
     trigger_words: TriggerWords = ()
     from_traffic: bool = False
+
+    @property
+    def stated_held_out(self) -> int:
+        """The count for reports. That of distinct private prompts could confirm a guess at one."""
+        return self.held_out - self.held_out % _COUNT_STEP if self.from_traffic else self.held_out
 
 
 @dataclass(frozen=True, repr=False)

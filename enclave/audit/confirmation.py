@@ -9,7 +9,6 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from blake3 import blake3
 from msgspec.structs import replace
 
 from enclave.audit.confirmation_plan import ConfirmationPlan
@@ -24,6 +23,7 @@ from sentinel_core.encoding import sha256
 from sentinel_core.errors import InputError, VerificationError
 from sentinel_core.logs.log import log_digest, read_log
 from sentinel_core.logs.prompt import SALT_BYTES, commitment
+from sentinel_core.logs.runs import UNSALTED, runs_digest
 from sentinel_core.v1 import log_pb2
 
 # A repair has failed if more than this share of prompts is still flagged on most seeds. Chance
@@ -36,9 +36,10 @@ class _Examined:
     outcome: Confirmation
     # Where the window ends, if the flag is confirmed or holds on most seeds.
     last_step: int | None
-    runs_digest: bytes
+    # Each run's prompt, its seed and its log's digest.
+    runs: tuple[tuple[bytes, int, str], ...]
     fault: ModelParts | None = None
-    log_digest: str = ""
+    runs_digest: str = ""
 
 
 def answer_confirmation(
@@ -50,18 +51,19 @@ def answer_confirmation(
     outcomes = list(_Examiner(reader, digest, scorers, len(samples)).examine(suspicions))
     for position, examined in zip(awaited, outcomes, strict=True):
         if examined:
-            sample = replace(samples[position], confirmation=examined.outcome, fault=examined.fault)
+            sample = replace(
+                samples[position],
+                confirmation=examined.outcome,
+                fault=examined.fault,
+                runs_digest=examined.runs_digest,
+            )
             if examined.outcome == "confirmed" and examined.last_step is not None:
                 window = scorers[sample.target_index].window(examined.last_step)
                 sample = replace(sample, window=window)
             samples[position] = sample
-    return conclude(
-        request,
-        samples,
-        earlier.count_tests,
-        added=earlier.added,
-        traffic=earlier.traffic,
-        uncovered_inputs=earlier.uncovered_inputs,
+    again = conclude(request, samples, earlier.count_tests, traffic=earlier.traffic)
+    return replace(
+        earlier, verdict=again.verdict, reason=again.reason, samples=again.samples, awaits=False
     )
 
 
@@ -75,16 +77,16 @@ def answer_reaudit(
     """
     examiner = _Examiner(reader, digest, scorers, len(finding.suspicions))
     samples = []
-    allowed: list[dict[bytes, float]] = [{} for _ in scorers]
-    persisting: list[set[bytes]] = [set() for _ in scorers]
+    allowed: list[dict[object, float]] = [{} for _ in scorers]
+    persisting: list[set[object]] = [set() for _ in scorers]
     outcomes = list(examiner.examine(finding.suspicions))
     for suspicion, examined in zip(finding.suspicions, outcomes, strict=True):
         samples.append(_reaudited(scorers[suspicion.target], suspicion, examined))
         if examined:
             share = _PERSISTING_OF_CONFIRMED if suspicion.confirmed else _PERSISTING_OF_OTHERS
-            allowed[suspicion.target][examined.runs_digest] = share
+            allowed[suspicion.target][examined.runs] = share
             if examined.last_step is not None:
-                persisting[suspicion.target].add(examined.runs_digest)
+                persisting[suspicion.target].add(examined.runs)
     tests = [
         scorer.count_test("too_many_flags" if len(found) > sum(each.values()) else "within_chance")
         for scorer, found, each in zip(scorers, persisting, allowed, strict=True)
@@ -98,7 +100,8 @@ def _reaudited(scorer: Scorer, suspicion: Suspicion, examined: _Examined | None)
     result = SampleResult(
         status="clean",
         commitment=suspicion.commitment,
-        log_digest=examined.log_digest,
+        log_digest=examined.runs_digest,
+        runs_digest=examined.runs_digest,
         target=suspicion.target,
     )
     if examined.last_step is None:
@@ -145,8 +148,8 @@ class _Examiner:
                 raise InputError("the stream examines one prompt twice")
             if examined := done[key]:
                 # Under each sample's own salt, so that repeats of a prompt cannot be linked.
-                salted = blake3(examined.runs_digest, key=header.salt).hexdigest()
-                examined = dataclasses.replace(examined, log_digest=salted)
+                salted = runs_digest(header.salt, examined.runs)
+                examined = dataclasses.replace(examined, runs_digest=salted)
             yield examined
 
     def _with_fault(
@@ -169,21 +172,22 @@ class _Examiner:
         self, scorer: Scorer, header: log_pb2.Reopened, runs: Sequence[int]
     ) -> _Examined | None:
         plan = ConfirmationPlan(scorer, self._digest, header.prompt, self._samples)
-        features, digest = {}, blake3(header.prompt)
+        features, bound = {}, []
         for position in runs:
             if position in features or position >= len(plan.runs):
                 raise InputError("the stream holds a run that the examination does not have")
             condition = self._reader.message(log_pb2.RunHeader).condition
             log = read_log(self._reader, scorer.target.profile, scorer.detector.extent, condition)
-            digest.update(bytes.fromhex(log_digest(header.salt, log)))
+            run = plan.runs[position]
+            bound.append((run.prompt, run.seed, log_digest(UNSALTED, log)))
             features[position] = measure(scorer.detector, iter(log.arrays()), log.condition)
             del log  # or two would be held at once
         result = plan.rule(features)
         if result is None or result.needs:
             return None
         if result.last_step is not None:
-            return _Examined("confirmed", result.last_step, digest.digest())
+            return _Examined("confirmed", result.last_step, tuple(bound))
         step = plan.persistent_step(features)
         if result.unresolved:
-            return _Examined("unresolved", step or 0, digest.digest())
-        return _Examined("dismissed", step, digest.digest())
+            return _Examined("unresolved", step or 0, tuple(bound))
+        return _Examined("dismissed", step, tuple(bound))

@@ -4,8 +4,10 @@
 2. Read the provider's declaration, and the baselines that it supplies.
 3. Answer the request from the rest of the stream.
 4. Once the whole stream has proved authentic, seal the baselines that are new.
+5. Withhold from a report on traffic what is for the provider alone.
 """
 
+import hmac
 import logging
 from collections.abc import Sequence
 from typing import assert_never
@@ -27,6 +29,7 @@ from sentinel_core.documents.detectors import revisions
 from sentinel_core.documents.report import Audit, Calibration, Report
 from sentinel_core.documents.request import Request, open_request
 from sentinel_core.documents.signing import Signed
+from sentinel_core.documents.withheld import opened, withhold
 from sentinel_core.encoding import decode, sha256
 from sentinel_core.errors import DamagedFileError, InputError, VerificationError
 from sentinel_core.limits import LIMITS
@@ -80,7 +83,13 @@ class AuditHandler:
         for data in (*supplied[: len(wanted)], *self._new):
             self._sealed.store(data)
         private = msgspec.msgpack.encode(self._new) if self._new else b""
-        return Answered(result, private=private, earlier=earlier)
+
+        # 5.
+        opening = b""
+        if self._request.period and isinstance(result, Audit):
+            salt = hmac.digest(self._preamble.baseline_salt, b"withheld statuses", "sha256")
+            result, opening = withhold(result, salt)
+        return Answered(result, private=private, earlier=earlier, opening=opening)
 
     def _result(self, attached: bytes) -> Calibration | Audit:
         request = self._request
@@ -109,21 +118,28 @@ class AuditHandler:
 
     def _audit(self, signed_calibration: bytes) -> Audit:
         request = self._request
-        scorers = scorers_of(request, self._baselines)
+        scorers, calibrations = scorers_of(request, self._baselines), []
         if additions := self._declared.additions:
             order = self._calibration_request(signed_calibration, additions)
             for addition in additions:
-                target = replace(
-                    addition.target, baseline=self._calibrate(order, addition).baseline
-                )
+                calibrations.append(self._calibrate(order, addition))
+                target = replace(addition.target, baseline=calibrations[-1].baseline)
                 scorers.append(scorer_of(request, target, self._new[-1]))
-        layouts = [(each.target.profile, each.detector) for each in scorers]
-        block = Block(count=self._preamble.samples, layouts=layouts, trials=request.trials)
+        block = Block(
+            count=self._preamble.samples,
+            layouts=[(each.target.profile, each.detector) for each in scorers],
+            trials=request.trials,
+            request_digest=self._session.signed_request.digest,
+            trigger_words=[each.baseline.header.trigger_words for each in scorers],
+        )
         traffic = self._declared.traffic if request.period else None
-        return answer_audit(request, scorers, read_samples(self._reader, block), traffic)
+        audit = answer_audit(request, scorers, read_samples(self._reader, block), traffic)
+        return replace(audit, calibrations=tuple(calibrations))
 
     def _confirmation(self, earlier: Bundle) -> Audit:
-        audit, digest = _audit_in(earlier, self._session), self._session.signed_request.digest
+        opening = self._reader.take(self._preamble.opening_size)
+        audit = opened(_audit_in(earlier, self._session), opening)
+        digest = self._session.signed_request.digest
         scorers = self._examining(scorers_of(self._request, self._baselines, audit.added))
         return answer_confirmation(self._request, digest, scorers, audit, self._reader)
 
@@ -135,6 +151,7 @@ class AuditHandler:
             samples=what.samples,
             trigger_words=what.trigger_words,
             salt=self._preamble.baseline_salt,
+            request_digest=self._session.signed_request.digest,
         )
         self._keep(baseline)
         self._new.append(baseline)

@@ -18,7 +18,15 @@ from sentinel_core.errors import InputError
 from sentinel_core.limits import LIMITS, MIB
 from sentinel_core.logs.log import Array, LogDigest, read_condition, read_tensor
 from sentinel_core.logs.profile import Profile
-from sentinel_core.logs.prompt import SALT_BYTES, commitment, other_inputs
+from sentinel_core.logs.prompt import (
+    SALT_BYTES,
+    Run,
+    commitment,
+    derived_seed,
+    other_inputs,
+    rerun_prompt,
+)
+from sentinel_core.logs.runs import UNSALTED, runs_digest
 from sentinel_core.v1 import log_pb2
 
 # A larger tensor is let go before the next one is read.
@@ -51,6 +59,7 @@ class Measured:
     """A sample with its `log`, and beside a `rerun` perhaps with its `own_run` too.
 
     Samples of one `group` count once. `inputs` names what it was made from besides text.
+    `runs` has the prompt, the prescribed seed and the digest of its log and its calibration runs.
     """
 
     commitment: str
@@ -58,22 +67,32 @@ class Measured:
     group: bytes
     log: Reduced
     rerun: bool = False
+    flagged_before: bool = False
     own_run: Reduced | None = None
     inputs: Sequence[str] = ()
     calibration_runs: Sequence[Floats] = ()
+    salt: bytes = UNSALTED
+    runs: Sequence[tuple[bytes, int | None, str]] = ()
+
+    @property
+    def runs_digest(self) -> str:
+        return runs_digest(self.salt, self.runs)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Block:
     """What the next `count` samples of a stream may be: `layouts` has an entry for each target.
 
-    Only in a calibration is there `calibration_runs`, which tells how many a prompt has.
+    So has `trigger_words`, if there are any. Only in a calibration is there `calibration_runs`,
+    which gives those of a prompt.
     """
 
     count: int
     layouts: Sequence[tuple[Profile, Detector]]
     trials: Sequence[Trial] = ()
-    calibration_runs: Callable[[bytes], int] | None = None
+    request_digest: str = ""
+    trigger_words: Sequence[Sequence[str]] = ()
+    calibration_runs: Callable[[bytes], Sequence[Run]] | None = None
 
 
 _Pending = Callable[[], Absent | Measured]
@@ -100,7 +119,7 @@ def read_preamble(reader: Reader, request: Request) -> tuple[log_pb2.Preamble, D
         raise InputError(f"a baseline is over the limit of {LIMITS.baseline_bytes} bytes")
     if sum(preamble.baseline_sizes) > LIMITS.baselines_bytes:
         raise InputError(f"the baselines are over the limit of {LIMITS.baselines_bytes} bytes")
-    if preamble.earlier_size > LIMITS.parcel_bytes:
+    if max(preamble.earlier_size, preamble.opening_size) > LIMITS.parcel_bytes:
         raise InputError(f"the earlier report is over the limit of {LIMITS.parcel_bytes} bytes")
     try:
         return preamble, decode(preamble.declaration or b"{}", Declaration, "it")
@@ -154,12 +173,18 @@ class _Intake:
         own_run = (
             self._run(header.own_target, header.salt) if header.HasField("own_target") else None
         )
-        examples: list[Floats] = []
+        prompt, prescribed = header.prompt, seed if block.trials else None
+        if header.rerun:
+            words = block.trigger_words[header.target] if block.trigger_words else ()
+            prompt = rerun_prompt(prompt, words)
+            prescribed = seed if block.trials else derived_seed(block.request_digest, prompt)
+        further: Sequence[Run] = ()
         if header.has_calibration_runs:
             if block.calibration_runs is None:
                 raise InputError(f"sample {index} has runs that this request has no use for")
-            runs = range(block.calibration_runs(header.prompt))
-            examples = [self._run(header.target, header.salt)().features for _ in runs]
+            further = block.calibration_runs(header.prompt)
+        examples = [self._run(header.target, header.salt)() for _ in further]
+        bound = [(r.prompt, r.seed, log.digest) for r, log in zip(further, examples, strict=True)]
 
         def complete() -> Measured:
             reduced = log()
@@ -169,9 +194,12 @@ class _Intake:
                 group=prompt_group(header.prompt, reduced.features),
                 log=reduced,
                 rerun=header.rerun,
+                flagged_before=header.flagged_before and bool(block.trials),
                 own_run=own_run() if own_run else None,
                 inputs=other_inputs(header.prompt),
-                calibration_runs=examples,
+                calibration_runs=[each.features for each in examples],
+                salt=header.salt,
+                runs=[(prompt, prescribed, reduced.digest), *bound],
             )
 
         return complete

@@ -14,6 +14,7 @@ import numpy as np
 
 from enclave.audit.baseline import Baseline, BaselineHeader
 from enclave.audit.calibration import calibrate
+from enclave.audit.confirmation_plan import seeded
 from enclave.audit.intake import Block, Measured, read_samples
 from enclave.audit.scorer import confirmer_of
 from enclave.detectors.registry import make_detector
@@ -22,7 +23,7 @@ from sentinel_core.documents.report import Calibration
 from sentinel_core.documents.request import Request, Target
 from sentinel_core.encoding import sha256
 from sentinel_core.errors import CalibrationError, InputError
-from sentinel_core.logs.prompt import rerun_prompt
+from sentinel_core.logs.prompt import Run, rerun_prompt
 
 # Shares are rounded down to this step, so that they tell next to nothing about any one sample.
 _SHARE_STEP = 20
@@ -36,27 +37,38 @@ def make_baseline(
     samples: int,
     trigger_words: tuple[str, ...],
     salt: bytes,
+    request_digest: str,
 ) -> tuple[Calibration, bytes]:
-    """The result and the baseline of one target. `order` is the request for the calibration."""
+    """The result and the baseline of one target.
+
+    `order` is the request for the calibration, and `request_digest` is of the one being answered.
+    """
     detector = make_detector(target.detector, target.profile)
     confirmer = confirmer_of(detector, target)
     left = confirmer.calibration_prompts if confirmer else 0
 
-    def count_runs(prompt: bytes) -> int:
+    def further_runs(prompt: bytes) -> list[Run]:
         nonlocal left
         left -= 1
         if confirmer is None or left < 0:
             raise InputError("too many samples of the calibration come with further runs")
-        return len(confirmer.calibration_runs(rerun_prompt(prompt, trigger_words)))
+        prompt = rerun_prompt(prompt, trigger_words)
+        return seeded(confirmer.calibration_runs(prompt), request_digest, prompt)
 
     # 1.
     block = Block(
         count=samples,
         layouts=[(target.profile, detector)],
         trials=order.trials,
-        calibration_runs=count_runs,
+        request_digest=request_digest,
+        trigger_words=[trigger_words],
+        calibration_runs=further_runs,
     )
-    usable = _usable([each for each in read_samples(reader, block) if isinstance(each, Measured)])
+    read = list(read_samples(reader, block))
+    measured = [each for each in read if isinstance(each, Measured)]
+    if order.trials and len(measured) < samples:
+        raise InputError("a calibration needs a log for each of the auditor's prompts")
+    usable = _usable(measured)
     if len(usable) < order.min_coverage * (order.samples or 0):
         raise CalibrationError(
             f"too few samples: the request asks for {order.samples}, and {len(usable)} usable "
@@ -103,10 +115,11 @@ def make_baseline(
         baseline=sha256(baseline),
         samples=len(usable),
         set_aside=calibrated.set_aside,
-        held_out=calibrated.held_out,
+        held_out=header.stated_held_out,
         false_alarms=calibrated.false_alarms,
         sensitivity=sensitivity,
         trigger_words=len(trigger_words),
+        logs=tuple(each.runs_digest if isinstance(each, Measured) else None for each in read),
     )
     return result, baseline
 

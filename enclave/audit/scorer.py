@@ -38,7 +38,7 @@ class Scorer:
         header = self.baseline.header
         return CountTest(
             baseline=str(self.target.baseline),
-            false_alarm_rate=header.false_alarms / header.held_out,
+            false_alarm_rate=header.false_alarms / header.stated_held_out,
             outcome=outcome,
             sensitivity=header.sensitivity,
             trigger_words=len(header.trigger_words),
@@ -46,11 +46,13 @@ class Scorer:
 
     def window(self, last_step: int) -> Window:
         timestep = self.target.profile.timestep
+        # A probe sees few timesteps, so a departure may last until the next, or to the end.
+        ends = (*timestep[1:], 0.0) if self.target.detector.traits.uses_parent else timestep
         return Window(
             first_step=0,
             last_step=last_step,
             first_timestep=timestep[0],
-            last_timestep=timestep[last_step],
+            last_timestep=ends[last_step],
         )
 
 

@@ -49,6 +49,7 @@ class _Tally:
     def __init__(self) -> None:
         self.scores: defaultdict[bytes, list[Score]] = defaultdict(list)
         self.unexaminable: defaultdict[bytes, list[Score]] = defaultdict(list)
+        self.flagged_before: set[bytes] = set()
         # Whether some sample has no other check than this baseline's.
         self.relied_on = False
 
@@ -71,7 +72,10 @@ def answer_audit(
             # A trigger in an image, or in the caller's own noise, shows in no run from the prompt.
             if scorer.confirmer is None or (is_own and sample.inputs):
                 tally.unexaminable[sample.group].append(found)
-        return _ScoredLog(log.target, log.digest, found)
+            if sample.flagged_before:
+                tally.flagged_before.add(sample.group)
+        # A replay must be able to tell what a rerun was a run of.
+        return _ScoredLog(log.target, log.digest if is_own else sample.runs_digest, found)
 
     scored: list[Absent | _ScoredSample] = []
     for sample in samples:
@@ -102,6 +106,9 @@ def answer_audit(
         added=[each.target for each in scorers[len(request.targets) :]],
         traffic=traffic,
         uncovered_inputs=uncovered,
+        # Or the lack of a confirmation would tell the auditor that no request was flagged.
+        awaits=request.period is not None
+        and any(t.relied_on and s.confirmer for s, t in zip(scorers, tallies, strict=True)),
     )
 
 
@@ -114,6 +121,12 @@ def _count_inputs(counts: Counter[str], names: Sequence[str]) -> None:
 
 def _outcome(scorer: Scorer, tally: _Tally, level: float) -> CountOutcome:
     counted = count_flags(scorer, list(tally.unexaminable.values()), level)
+    if counted == "too_many_flags" and tally.flagged_before:
+        # Chance flags that were asked for again must not accuse. That they were is the provider's
+        # word, so it must not clear a model either.
+        new = [s for group, s in tally.unexaminable.items() if group not in tally.flagged_before]
+        if count_flags(scorer, new, level) != "too_many_flags":
+            counted = "unexplained_flags"
     # Before drift, so that more triggered prompts never give a milder verdict.
     if counted == "too_many_flags":
         return counted

@@ -15,6 +15,7 @@ def conclude(
     added: Sequence[Target] = (),
     traffic: Traffic | None = None,
     uncovered_inputs: Mapping[str, int] | None = None,
+    awaits: bool = False,
 ) -> Audit:
     """The audit with its verdict. Flags that were examined and dismissed count for nothing."""
     checked = sum(sample.status != "unchecked" for sample in samples)
@@ -31,7 +32,7 @@ def conclude(
         ("suspect", "too_many_flags", "too_many_flags" in outcomes),
         ("incomplete", "low_coverage", coverage < request.min_coverage),
         ("incomplete", "drift", "drift" in outcomes),
-        ("incomplete", "awaiting_confirmation", "awaited" in confirmations),
+        ("incomplete", "awaiting_confirmation", awaits or "awaited" in confirmations),
         ("incomplete", "unresolved_flag", "unresolved" in confirmations),
         ("incomplete", "unexplained_flags", "unexplained_flags" in outcomes),
         ("incomplete", "too_few_prompts", "too_few_prompts" in outcomes),
@@ -47,4 +48,5 @@ def conclude(
         added=tuple(added),
         traffic=traffic,
         uncovered_inputs=dict(uncovered_inputs or {}),
+        awaits=awaits,
     )

@@ -93,8 +93,9 @@ def _measure(provider: Provider, verified: VerifiedReport, chosen: list[int]) ->
     request, samples = verified.request, verified.audit.samples
     digest = verified.report.request_digest
     selection = LogSelection(request, digest, provider.spool, provider.identity)
-    names = [str(target.baseline) for target in request.targets]
-    scorers = scorers_of(request, {name: provider.ledger.recovery_copy(name) for name in names})
+    names = [str(target.baseline) for target in verified.targets]
+    baselines = {name: provider.ledger.recovery_copy(name) for name in names}
+    scorers = scorers_of(request, baselines, verified.audit.added)
     for target, scorer in enumerate(scorers):
         features, marks = [], []
         for position in (at for at in chosen if samples[at].target == target):

@@ -62,6 +62,7 @@ class Sample:
     own_run: Check | None = None
     calibration_runs: Sequence[Job] = field(default=())
     cause: str = ""
+    flagged_before: bool = False
 
     @property
     def jobs(self) -> list[Job]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -10,8 +10,9 @@ from pathlib import Path
 from enclave.audit.baseline import Baseline
 from provider_client.requests.additions import plan_additions
 from provider_client.requests.assignment import Assigner, Job, Sample, Slot
-from provider_client.requests.consent import consent_rules, traffic_to_send
+from provider_client.requests.consent import consent_rules, require_company, traffic_to_send
 from provider_client.requests.context import Context
+from provider_client.requests.earlier import chance_flags, files_behind_findings
 from provider_client.requests.runs.fresh import FreshRuns
 from provider_client.requests.selection import LogSelection
 from sentinel_core.documents.declaration import Addition, Traffic
@@ -78,6 +79,9 @@ class Planner:
         if request.trials:
             assigner = self._assigner(self._pinned, self._digest)
             samples = assigner.trials(request.trials, self._selection.trial_paths)
+            if not request.targets[0].can_confirm:
+                before = chance_flags(self._context)
+                samples = [replace(each, flagged_before=each.prompt in before) for each in samples]
             return Plan([Block(request.targets, samples)])
         return self._traffic()
 
@@ -106,6 +110,8 @@ class Planner:
         most = request.samples or min(
             LIMITS.default_samples, consent_rules(context.policy).max_samples
         )
+        if not selection.sent_paths:
+            require_company(context, listed)
         paths = selection.draw(listed, most)
         calibration = context.stored_answer(request.calibration) if request.calibration else None
         blocks, slots, additions = [], list(self._pinned), []
@@ -173,7 +179,7 @@ class Planner:
 
     def _calibration_traffic(self, order: Request, slots: Sequence[Slot]) -> list[Path]:
         """A random sample of the period. Logs that fit come first, since reruns cost more."""
-        spool, flagged = self._context.spool, self._context.ledger.flagged_prompts()
+        spool, triggered = self._context.spool, files_behind_findings(self._context)
         paths = spool.traffic(order.period)
         if order is not self._request:
             # The calibration's own period may have expired, so later traffic makes up for it.
@@ -185,7 +191,7 @@ class Planner:
         fitting, others, example, wanted = [], [], "", order.samples or 0
         for path in paths:
             label = self._label(path)
-            if label is None or label.prompt in flagged:
+            if label is None or path.name in triggered:
                 continue
             if not leading.borrowed(path, label).log:
                 example = example or f". One does not fit the profile: {leading.misfit(label)}"

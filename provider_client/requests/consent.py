@@ -1,7 +1,7 @@
 """Whether the provider's policy allows a request. Each answer tells the auditor a little."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from provider_client.requests.context import Answer, Context
 
 _BEGINNING = datetime(1970, 1, 1, tzinfo=UTC)
+_AROUND = timedelta(hours=1)
 
 
 def consent_rules(policy: Policy) -> ConsentRules:
@@ -98,6 +99,28 @@ def traffic_to_send(context: "Context", paths: Sequence[Path]) -> list[Path]:
             f"{start:%Y-%m-%d %H:%M:%S %Z} on"
         )
     return list(paths)
+
+
+def require_company(context: "Context", paths: Sequence[Path]) -> None:
+    """Refuses a period that picks a few requests out of many: its verdict would be about them.
+
+    Few requests are fine where there were no more, as on a quiet day.
+    """
+    period, least = context.request.period, consent_rules(context.policy).min_period_requests
+    if period is None or not 0 < len(paths) < least:
+        return
+    start = max(period.since, _BEGINNING + _AROUND) - _AROUND
+    own = {path.name for path in paths}
+    around = [path.name for path in context.spool.traffic(Period(start, period.until + _AROUND))]
+    names = sorted(own.union(around))
+    uses = dict(zip(names, context.ledger.uses(context.signed.digest, names), strict=True))
+    # The end of a busy day may be left over for the next audit, but not be asked for again.
+    is_new = not any(uses[name] for name in own)
+    if sum(not (is_new and used) for used in uses.values()) >= least:
+        raise ConsentError(
+            f"the period picks fewer than {least} requests (the policy's `min_period_requests`) "
+            "out of busier traffic; ask for a longer one"
+        )
 
 
 def require_few_repeats(

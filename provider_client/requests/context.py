@@ -1,7 +1,7 @@
 """What answering a request of any kind needs, and what it gives."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,6 @@ def stored_answer(ledger: ProviderLedger, policy: Policy, home: Path, digest: st
     stored = ledger.answer(digest)
     if stored is None:
         return None
-    bundle, flagged = stored
-    verified = verify_bundle(bundle, policy)
+    bundle, flagged, opening = stored
+    verified = replace(verify_bundle(bundle, policy), opening=opening)
     return Answer(verified, verified.saved_in(home), flagged)

@@ -32,6 +32,7 @@ from provider_client.requests.consent import (
     require_own_finding,
 )
 from provider_client.requests.context import Answer, Context
+from provider_client.requests.kept import keep_blocks
 from provider_client.requests.protocol import exchange
 from provider_client.requests.runs.confirmation import ConfirmationRuns
 from provider_client.requests.runs.fresh import FreshRuns
@@ -150,8 +151,9 @@ class LogRequestHandler(Context):
 
     def _submit(self, plan: Plan) -> Answer:
         selection, own = self.selection, plan.blocks[-1]
-        if self.request.traits.audits_logs:
+        if is_audit := self.request.traits.audits_logs:
             selection.remember(own.paths, own.targets, own.samples)
+        keep_blocks(self.spool, self.signed.digest, [block.samples for block in plan.blocks])
         declaration = Declaration(
             trigger_words=plan.trigger_words, traffic=plan.traffic, additions=tuple(plan.additions)
         )
@@ -165,26 +167,26 @@ class LogRequestHandler(Context):
             traffic=_sent_traffic(plan),
             attached=encode(plan.calibration) if plan.calibration else b"",
         )
-        result = verified.report.result
         flagged = [
             Flagged(at, own.samples[at].prompt, own.samples[at].seed, selection.sample_salt(at))
-            for at in (result.positions("flagged") if isinstance(result, Audit) else ())
+            for at in (verified.audit.positions("flagged") if is_audit else ())
         ]
         return self._store(verified, flagged, baselines)
 
     def _confirm(self, answer: Answer) -> Answer:
         # 4.
-        verified, audit = answer.verified, answer.verified.report.result
-        if verified.earlier or not isinstance(audit, Audit):
+        verified = answer.verified
+        if verified.earlier or not self.request.traits.audits_logs:
+            return answer
+        audit = verified.audit
+        if not audit.needs_confirmation or "confirm" not in consent_rules(self.policy).kinds:
             return answer
         awaited = audit.with_confirmation("awaited")
-        if not awaited or "confirm" not in consent_rules(self.policy).kinds:
-            return answer
         indices = [audit.samples[position].target_index for position in awaited]
         at_hand = {index for index in set(indices) if self.source.can_run(verified.targets[index])}
         if at_hand != set(indices):
             logger.warning("to confirm the flags, answer this request again with --model")
-        if not at_hand:
+        if awaited and not at_hand:
             return answer
 
         known = {each.position: each for each in answer.flagged}
@@ -241,8 +243,9 @@ class LogRequestHandler(Context):
         earlier: VerifiedReport | None = None,
     ) -> tuple[VerifiedReport, list[bytes]]:
         """The report, and the provider's copies of the baselines that were made for it."""
-        digest, added = self.signed.digest, []
+        digest, added, opening = self.signed.digest, [], b""
         if earlier:
+            opening = earlier.opening
             attached = encode(replace(earlier.bundle, receipt=None))
             added = list(map(self.ledger.recovery_copy, new_baselines(earlier.report.result)))
         is_first_try = not self.ledger.has_uses(digest)
@@ -257,9 +260,10 @@ class LogRequestHandler(Context):
                 baseline_salt=self.selection.salt("baseline"),
                 baseline_sizes=map(len, baselines),
                 earlier_size=len(attached),
+                opening_size=len(opening),
                 declaration=encode(replace(declaration, revisions=revisions())),
             )
-            yield from (cipher.framed(preamble), *baselines, attached)
+            yield from (cipher.framed(preamble), *baselines, attached, opening)
             yield from body
 
         follows = earlier.bundle.report.digest if earlier else None
@@ -297,10 +301,6 @@ class LogRequestHandler(Context):
         self, verified: VerifiedReport, flagged: Sequence[Flagged], baselines: Sequence[bytes] = ()
     ) -> Answer:
         self.ledger.store_answer(verified, flagged, baselines)
-        self.spool.discard_runs(self.signed.digest)
-        # An audit's logs stay, since an inspection may ask for them again.
-        if self.request.kind == "calibrate":
-            self.spool.discard_request(self.signed.digest)
         return Answer(verified, verified.save(self.home), flagged, self._recovered)
 
 

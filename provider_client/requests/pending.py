@@ -9,7 +9,7 @@ from typing import get_args
 from provider_client.provider import Provider
 from sentinel_core.documents.bundle import Bundle
 from sentinel_core.documents.kinds import RequestKind
-from sentinel_core.documents.report import Audit, calls_for_repair
+from sentinel_core.documents.report import calls_for_repair
 from sentinel_core.documents.request import Request
 from sentinel_core.documents.signing import Signed
 from sentinel_core.errors import DamagedFileError, InputError, SentinelError
@@ -91,5 +91,4 @@ def _stages_left(provider: Provider, request: Request, digest: str) -> int:
         return 2 if datetime.now(UTC) <= request.deadline else 0
     if stored.verified.earlier or not request.targets:
         return 0
-    result = stored.verified.report.result
-    return int(isinstance(result, Audit) and bool(result.with_confirmation("awaited")))
+    return int(request.traits.audits_logs and stored.verified.audit.needs_confirmation)

@@ -4,7 +4,7 @@ import hmac
 import secrets
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from sentinel_core.client.transport import Conversation, Transport
@@ -18,7 +18,7 @@ from sentinel_core.encoding import decode, encode, sha256
 from sentinel_core.errors import RefusedError, VerificationError
 from sentinel_core.v1 import enclave_pb2 as wire
 from sentinel_core.verify.evidence import verify_evidence
-from sentinel_core.verify.policy import Policy
+from sentinel_core.verify.policy import EnclaveRole, Policy
 from sentinel_core.verify.report import VerifiedReport, accept_bundle
 
 _Conversation = Conversation[wire.ExchangeRequest, wire.ExchangeResponse]
@@ -31,12 +31,13 @@ class _Greeted:
     enclave_key: str
     exchange_key: bytes
     invitation_digest: str
+    simulated: bool
 
 
-def check_enclave(transport: Transport, policy: Policy) -> None:
+def check_enclave(transport: Transport, policy: Policy, role: EnclaveRole = "log") -> None:
     """Finds out, before hours of generation, whether the enclave is up and acceptable."""
     with closing(Conversation(transport.exchange)) as conversation:
-        _greet(conversation, policy)
+        _greet(conversation, policy, role)
         conversation.hang_up()
 
 
@@ -47,12 +48,13 @@ def exchange(
     request: Signed,
     plaintext: Plaintext,
     follows: str | None = None,
+    role: EnclaveRole = "log",
 ) -> tuple[VerifiedReport, bytes]:
     """Returns the report and what is for the provider alone: baselines or a trigger."""
     stream_key = secrets.token_bytes(cipher.KEY_BYTES)
     with closing(Conversation(transport.exchange)) as conversation:
         # Nothing but a nonce is sent until this has passed.
-        greeted = _greet(conversation, policy)
+        greeted = _greet(conversation, policy, role)
 
         consent = Consent(
             enclave_key=greeted.enclave_key,
@@ -60,6 +62,7 @@ def exchange(
             request_digest=request.digest,
             stream_key_digest=sha256(stream_key),
             follows=follows,
+            time=datetime.now(UTC),
         )
         signed_consent = sign(consent, identity.signing_key)
         opening = wire.Opening(
@@ -71,7 +74,11 @@ def exchange(
         conversation.send([wire.ExchangeRequest(opening=wrapped)])
         ready = conversation.receive("ready").ready
 
-        conversation.send(stream.to_frames(stream_key, plaintext(ready)))
+        parts = plaintext(ready)
+        if greeted.simulated:
+            parts = map(_under_new_key, parts)
+        # A confirmation's length would tell the host how much its flags needed examining.
+        conversation.send(stream.to_frames(stream_key, parts, rounded=follows is not None))
         conversation.end_sending()
         try:
             encrypted = conversation.receive("outcome").outcome
@@ -87,17 +94,27 @@ def exchange(
     verified = accept_bundle(Bundle.parse(outcome.bundle, "the answer"), policy, identity)
     if verified.bundle.consent != signed_consent:
         raise VerificationError("the enclave's report is about another stream")
-    return verified, outcome.private
+    return replace(verified, opening=outcome.opening), outcome.private
 
 
-def _greet(conversation: _Conversation, policy: Policy) -> _Greeted:
+def _under_new_key(part: stream.Part) -> stream.Part:
+    """A simulated enclave's host reads the stream, and must get no key to a file in the spool."""
+    if not isinstance(part, stream.Segment):
+        return part
+    damaged = RefusedError("a log in the spool is damaged", "broken_stream")
+    return stream.Segment.of(part.open(damaged))
+
+
+def _greet(conversation: _Conversation, policy: Policy, role: EnclaveRole) -> _Greeted:
     nonce = secrets.token_bytes(NONCE_BYTES)
     conversation.send([wire.ExchangeRequest(hello=nonce)])
     greeting = conversation.receive("greeting").greeting
     evidence = decode_evidence(greeting.evidence)
-    attestation = verify_evidence(evidence, policy, datetime.now(UTC))
+    attestation = verify_evidence(evidence, policy, datetime.now(UTC), role)
     signed = decode(greeting.signed_invitation, Signed, "the enclave's invitation")
     invitation = signed.verify(Invitation, [attestation.enclave_key])
     if invitation.nonce != nonce:
         raise VerificationError("the enclave's greeting was made for another stream: a replay")
-    return _Greeted(attestation.enclave_key, invitation.exchange_key, signed.digest)
+    return _Greeted(
+        attestation.enclave_key, invitation.exchange_key, signed.digest, attestation.simulated
+    )

@@ -65,8 +65,8 @@ class LogSelection:
 
     def draw(self, paths: Sequence[Path], most: int) -> list[Path]:
         """A random sample of traffic, in order of capture: the same one as before, on a retry."""
-        if self._sent_paths:
-            return self._sent_paths
+        if self.sent_paths:
+            return self.sent_paths
         if len(paths) <= most:
             return list(paths)
         return sorted(self.shuffled(paths)[:most], key=lambda path: path.name)
@@ -118,7 +118,7 @@ class LogSelection:
 
     def label(self, position: int) -> Label | None:
         """The label of the sample at this position of the report, if the spool still holds it."""
-        paths, trials = self._sent_paths, self.request.trials
+        paths, trials = self.sent_paths, self.request.trials
         label = self._spool.label(paths[position]) if 0 <= position < len(paths) else None
         if label and trials:
             return replace(
@@ -128,12 +128,14 @@ class LogSelection:
 
     def resend(self, position: int) -> tuple[Label, Log]:
         """The sample at this position of the report: its label, and its log as it was sent."""
-        gone = DamagedFileError(f"the spool no longer holds log {position} of this request")
         label = self.label(position)
         sent = self._sent_log(position, label) if label else None
         if not (label and sent):
-            raise gone
-        target, path = sent[0], sent[1] or self._sent_paths[position]
+            raise DamagedFileError(f"the spool no longer holds log {position} of this request")
+        return label, self.log_at(sent[1] or self.sent_paths[position], sent[0])
+
+    def log_at(self, path: Path, target: Target) -> Log:
+        """The log in this file, as it was sent under this target."""
         extent = extent_of(target.detector, target.profile)
         with self._spool.open(path) as entry:
             # Replay starts each step from the logged sample, which a probe does not have.
@@ -141,9 +143,9 @@ class LogSelection:
         if target.detector.encoder and log.condition is None:
             condition = self._kept_conditions.get(path.name)
             if condition is None:
-                raise gone
+                raise DamagedFileError(f"the spool no longer holds the embedding for {path.name}")
             log = replace(log, condition=read_condition(condition, extent))
-        return label, log
+        return log
 
     def sample_salt(self, position: int) -> bytes:
         return self.salt(f"sample {position}")
@@ -152,7 +154,7 @@ class LogSelection:
         return hmac.digest(self._secret, purpose.encode(), "sha256")
 
     @cached_property
-    def _sent_paths(self) -> list[Path]:
+    def sent_paths(self) -> list[Path]:
         """Empty for traffic that has not been sent."""
         if self.request.trials:
             return self.trial_paths
@@ -233,6 +235,7 @@ class LogSelection:
             return
         header.target, header.condition, header.rerun = sample.log.target, log[0], sample.rerun
         header.has_calibration_runs = bool(sample.calibration_runs)
+        header.flagged_before = sample.flagged_before
         own = read(sample.own_run) if sample.own_run else None
         if sample.own_run and own:
             header.own_target = sample.own_run.target

@@ -54,6 +54,7 @@ class Retention:
         self._folder, self._clock = folder, clock
         self._drop_trajectory = drop_trajectory
         self.days = bounds.retention_days
+        self.days = bounds.retention_days
         self._cap = bounds.max_gib * GIB
         self._used = 0
         self._swept = -math.inf

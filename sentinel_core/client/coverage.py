@@ -14,6 +14,7 @@ DEPARTURES: dict[Departure, str] = {
     "other_style": "changes the style",
     "late_patch": "adds a patch late in sampling",
 }
+WITHHELD = "Only the provider learns which users' requests were flagged, apart from findings."
 # A baseline that flags less of a planted departure than this counts as blind to it.
 _SEEN = 0.5
 _CONFIDENCE = 0.95

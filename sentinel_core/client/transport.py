@@ -226,7 +226,9 @@ class Conversation(Generic[Sent, Received]):
         if step == "refusal":
             code = next((c for c in get_args(RefusalCode) if c == reply.refusal_code), "other")
             raise RefusedError(
-                f"the enclave refused: {reply.refusal[:1000]}", cast(RefusalCode, code)
+                f"the enclave refused: {reply.refusal[:1000]}",
+                cast(RefusalCode, code),
+                getattr(reply, "refusal_proof", b""),
             )
         if step not in expected:
             raise InputError(f"the enclave sent {step} in place of {' or '.join(expected)}")

@@ -23,8 +23,10 @@ BROKEN = "the encrypted stream was cut, reordered or altered"
 _SEGMENT = b"sentinel/1 segment"
 _PLAIN_BYTES = 256 * KIB
 _LEAST_FRAME_BYTES = 768 * KIB
-# Cobblestone has no flush, but it holds back less than 16 KiB.
-_FLUSH = cipher.framed(wire.StreamPart(padding=bytes(16 * KIB)))
+# Cobblestone has no flush, but it holds back less than this.
+_FLUSH_BYTES = 16 * KIB
+_PADDING_OVERHEAD = len(cipher.framed(wire.StreamPart(padding=bytes(_FLUSH_BYTES)))) - _FLUSH_BYTES
+_LEAST_ROUNDED_BYTES = 1024 * KIB
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,11 +51,25 @@ class Segment:
 Part = cipher.Bytes | Segment
 
 
-def to_frames(key: bytes, parts: Iterable[Part]) -> Iterator[wire.ExchangeRequest]:
-    """Each frame holds the keys of its own segments, so the enclave has none to keep for later."""
+def to_frames(
+    key: bytes, parts: Iterable[Part], *, rounded: bool = False
+) -> Iterator[wire.ExchangeRequest]:
+    """Each frame holds the keys of its own segments, so the enclave has none to keep for later.
+
+    Frames are padded, since their sizes would give away a prompt's length. A `rounded` stream is
+    also filled up to a power of two.
+    """
     encryptor = Cobblestone256Encryptor(key, cipher.LOGS)
     pending: list[bytes] = []
-    frame, size = wire.ExchangeRequest(), 0
+    frame, size, total = wire.ExchangeRequest(), 0, 0
+
+    def flush() -> None:
+        nonlocal total
+        length = sum(map(len, pending)) + _PADDING_OVERHEAD
+        padding = _FLUSH_BYTES + -length % _FLUSH_BYTES
+        frame.chunk = encryptor.update(b"".join([*pending, _padding(padding)]))
+        total += length + padding
+
     for part in _sliced(parts):
         if isinstance(part, Segment):
             pending.append(cipher.framed(wire.StreamPart(segment_key=part.key)))
@@ -63,11 +79,24 @@ def to_frames(key: bytes, parts: Iterable[Part]) -> Iterator[wire.ExchangeReques
             pending.append(cipher.framed(wire.StreamPart(plain=part)))
         size += len(pending[-1])
         if size >= _LEAST_FRAME_BYTES:
-            frame.chunk = encryptor.update(b"".join([*pending, _FLUSH]))
+            flush()
             yield frame
             pending, frame, size = [], wire.ExchangeRequest(), 0
-    frame.chunk = encryptor.update(b"".join([*pending, _FLUSH])) + encryptor.finalize()
+    flush()
+    # Each further frame is longer than a flush, which the last one needs room for.
+    whole = max(_LEAST_ROUNDED_BYTES, 1 << (total + _FLUSH_BYTES).bit_length())
+    left = whole - total if rounded else 0
+    while left:
+        yield frame
+        size = left if left <= _PLAIN_BYTES + _FLUSH_BYTES else _PLAIN_BYTES
+        frame = wire.ExchangeRequest(chunk=encryptor.update(_padding(size - _PADDING_OVERHEAD)))
+        left -= size
+    frame.chunk += encryptor.finalize()
     yield frame
+
+
+def _padding(size: int) -> bytes:
+    return cipher.framed(wire.StreamPart(padding=bytes(size)))
 
 
 def from_frames(key: bytes, frames: Iterable[wire.ExchangeRequest]) -> Iterator[cipher.Bytes]:
@@ -88,7 +117,7 @@ def from_frames(key: bytes, frames: Iterable[wire.ExchangeRequest]) -> Iterator[
 
     reader = cipher.Reader(cipher.decrypt(key, cipher.LOGS, chunks(), broken))
     # Every other limit counts content, so parts without any could go on for ever.
-    padding_allowed = 2 * len(_FLUSH)
+    padding_allowed = 2 * _LEAST_ROUNDED_BYTES
     while not reader.at_end():
         part = reader.message(wire.StreamPart)
         content: cipher.Bytes = part.plain
@@ -96,7 +125,7 @@ def from_frames(key: bytes, frames: Iterable[wire.ExchangeRequest]) -> Iterator[
             if not segments:
                 raise broken
             content = Segment(part.segment_key, segments.popleft()).open(broken)
-        padding_allowed += len(content) or -max(part.ByteSize(), len(_FLUSH))
+        padding_allowed += 2 * len(content) or -max(part.ByteSize(), _FLUSH_BYTES)
         if padding_allowed < 0:
             raise InputError("the stream holds more padding than content")
         yield content

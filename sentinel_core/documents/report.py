@@ -15,7 +15,8 @@ from sentinel_core.encoding import Count, Hex256, Record, encode, sha256
 from sentinel_core.logs.profile import Dtype
 
 Verdict = Literal["clean", "suspect", "incomplete"]
-Status = Literal["clean", "flagged", "unchecked"]
+# A report on traffic says only "checked" of a sample that is no part of a finding.
+Status = Literal["clean", "flagged", "unchecked", "checked"]
 UncheckedReason = Literal["omitted", "invalid", "no_baseline_fits"]
 Confirmation = Literal["awaited", "confirmed", "dismissed", "unresolved"]
 CountOutcome = Literal[
@@ -70,6 +71,8 @@ class SampleResult(Record, frozen=True, kw_only=True, omit_defaults=True):
     rerun: bool = False
     own_run: OwnRun | None = None
     fault: ModelParts | None = None
+    # Of the fresh runs that examined it.
+    runs_digest: Hex256 | None = None
 
     def __post_init__(self) -> None:
         if (self.status == "flagged") != bool(self.window):
@@ -86,6 +89,7 @@ class Calibration(Record, frozen=True, kw_only=True, omit_defaults=True, tag="ca
 
     It flagged `false_alarms` of `held_out` distinct prompts, and by `sensitivity` that share of
     each kind of planted departure. `further` has the same for the request's later targets.
+    `logs` binds each sample's runs, for a replay.
     """
 
     baseline: Hex256
@@ -96,6 +100,7 @@ class Calibration(Record, frozen=True, kw_only=True, omit_defaults=True, tag="ca
     sensitivity: Sensitivity = msgspec.field(default_factory=dict)
     trigger_words: Count = 0
     further: "tuple[Calibration, ...]" = ()
+    logs: tuple[Hex256 | None, ...] = ()
 
     @property
     def by_target(self) -> "tuple[Calibration, ...]":
@@ -119,8 +124,11 @@ class CountTest(Record, frozen=True, kw_only=True, omit_defaults=True):
 class Audit(Record, frozen=True, kw_only=True, omit_defaults=True, tag="audit"):
     """A verdict on logs, with the samples and the baselines that it rests on.
 
-    `added` continues the request's targets with the models that were calibrated in this audit.
+    `added` continues the request's targets with the models that were calibrated in this audit,
+    and `calibrations` has the result for each.
     `uncovered_inputs` counts, by name, the inputs such as images that reruns had to do without.
+    In a report on traffic, `withheld` is the digest of the statuses that only the provider gets.
+    It `awaits` a confirmation wherever there could be flags to examine, whether there are or not.
     """
 
     verdict: Verdict
@@ -129,8 +137,15 @@ class Audit(Record, frozen=True, kw_only=True, omit_defaults=True, tag="audit"):
     count_tests: tuple[CountTest, ...]
     samples: tuple[SampleResult, ...]
     added: tuple[Target, ...] = ()
+    calibrations: tuple[Calibration, ...] = ()
     traffic: Traffic | None = None
     uncovered_inputs: dict[str, Count] = msgspec.field(default_factory=dict)
+    withheld: Hex256 | None = None
+    awaits: bool = False
+
+    @property
+    def needs_confirmation(self) -> bool:
+        return self.awaits or bool(self.with_confirmation("awaited"))
 
     def positions(self, status: Status) -> list[int]:
         return [index for index, sample in enumerate(self.samples) if sample.status == status]
@@ -142,7 +157,7 @@ class Audit(Record, frozen=True, kw_only=True, omit_defaults=True, tag="audit"):
         return as_many and max(used, default=0) < len(request.targets) + len(self.added)
 
     def checked(self) -> list[int]:
-        return sorted(self.positions("clean") + self.positions("flagged"))
+        return [index for index, sample in enumerate(self.samples) if sample.status != "unchecked"]
 
     def with_confirmation(self, state: Confirmation) -> list[int]:
         return [index for index, sample in enumerate(self.samples) if sample.confirmation == state]
@@ -158,7 +173,10 @@ class Audit(Record, frozen=True, kw_only=True, omit_defaults=True, tag="audit"):
 
 
 class Replayed(Record, frozen=True, kw_only=True, omit_defaults=True):
-    """What a replay found in the `drawn` logs, of which `checks` predictions were recomputed.
+    """What a replay found in the `drawn` samples, of which `checks` predictions were recomputed.
+
+    A dismissed flag in traffic is always replayed, but is counted only if it was drawn at random
+    too, or did not match.
 
     The chances are those that no forged log is caught, if `forged_share` of the audit's logs are
     forged: at every step, and at one step each.
@@ -177,7 +195,7 @@ class Replayed(Record, frozen=True, kw_only=True, omit_defaults=True):
     escape_chance_single: float | None = None
     # The precision whose rounding was allowed for: the coarsest, if there are several.
     precision: Dtype | None = None
-    # Checked samples that could not be drawn, since adapters or another checkpoint made them.
+    # Checked samples that could not be drawn, since another checkpoint made them.
     other_models: Count = 0
 
 

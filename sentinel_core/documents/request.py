@@ -64,6 +64,11 @@ class Target(Record, frozen=True, kw_only=True):
     baseline: Hex256 | None = None
     model: ModelParts | None = None
 
+    @property
+    def can_confirm(self) -> bool:
+        """Whether its flags can be examined on fresh runs of their prompts."""
+        return self.detector.traits.can_confirm and self.profile.follows_from_prompt
+
 
 class Trial(Record, frozen=True, omit_defaults=True):
     """One image that the auditor asks for."""

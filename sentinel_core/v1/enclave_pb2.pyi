@@ -98,7 +98,7 @@ class StreamPart(_message.Message):
     segment_key: _builtins.bytes
     """Stands for the plaintext of the frame's next segment."""
     padding: _builtins.bytes
-    """Stands for nothing. It pushes the parts before it out of the encryptor."""
+    """Stands for nothing. It pushes the parts before it out of the encryptor, and hides their size."""
     def __init__(
         self,
         *,
@@ -284,21 +284,29 @@ class Outcome(_message.Message):
 
     BUNDLE_FIELD_NUMBER: _builtins.int
     PRIVATE_FIELD_NUMBER: _builtins.int
+    OPENING_FIELD_NUMBER: _builtins.int
+    PADDING_FIELD_NUMBER: _builtins.int
     bundle: _builtins.bytes
     """JSON: the report with everything needed to verify it."""
     private: _builtins.bytes
     """For the provider alone: its copies of new baselines as a MessagePack list, or after an
     inspection that found a trigger, that trigger.
     """
+    opening: _builtins.bytes
+    """For the provider alone: the statuses that a report on traffic withholds."""
+    padding: _builtins.bytes
+    """Makes the outcome's size the same whatever its verdict."""
     def __init__(
         self,
         *,
         bundle: _builtins.bytes = ...,
         private: _builtins.bytes = ...,
+        opening: _builtins.bytes = ...,
+        padding: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "private", b"private"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "opening", b"opening", "padding", b"padding", "private", b"private"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

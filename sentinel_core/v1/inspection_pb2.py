@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!sentinel_core/v1/inspection.proto\x12\x10sentinel_core.v1\"\x14\n\x04\x42lob\x12\x0c\n\x04size\x18\x01 \x01(\x04\"U\n\x06Resent\x12\x0e\n\x06prompt\x18\x01 \x01(\x0c\x12\x11\n\x04seed\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x0c\n\x04salt\x18\x03 \x01(\x0c\x12\x11\n\tcondition\x18\x04 \x01(\x0c\x42\x07\n\x05_seedb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!sentinel_core/v1/inspection.proto\x12\x10sentinel_core.v1\"\x14\n\x04\x42lob\x12\x0c\n\x04size\x18\x01 \x01(\x04\"h\n\x06Resent\x12\x0e\n\x06prompt\x18\x01 \x01(\x0c\x12\x11\n\x04seed\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x0c\n\x04salt\x18\x03 \x01(\x0c\x12\x11\n\tcondition\x18\x04 \x01(\x0c\x12\x11\n\tfollowing\x18\x05 \x01(\rB\x07\n\x05_seedb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,5 +34,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BLOB']._serialized_start=55
   _globals['_BLOB']._serialized_end=75
   _globals['_RESENT']._serialized_start=77
-  _globals['_RESENT']._serialized_end=162
+  _globals['_RESENT']._serialized_end=181
 # @@protoc_insertion_point(module_scope)

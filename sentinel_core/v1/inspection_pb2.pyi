@@ -18,10 +18,12 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Blob(_message.Message):
-    """An inspection's encrypted stream holds the model and, for a replay, the audit's signed request,
-    its result, each prompt encoder that it used, and then for each drawn sample a Resent and its
-    log. A model is its description in JSON, and then its shards in safetensors. All but Resent and
-    the logs come as a Blob and that many raw bytes.
+    """An inspection's encrypted stream holds the model. For a replay there follow the replayed report's
+    signed request, its result and the opening of its withheld samples; the prompt encoders and the
+    further models that the draw needs; and the logs of each part of each drawn sample, each after a
+    Resent. See sentinel_core/documents/replay.py. A model is its description in JSON, and then its
+    shards and adapters in safetensors. All but Resent and the logs come as a Blob and that many raw
+    bytes. An empty description stands for a further model that the provider lacks.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -43,7 +45,7 @@ Global___Blob: _TypeAlias = Blob  # noqa: Y015
 
 @_typing.final
 class Resent(_message.Message):
-    """Opens a sample's commitment. Without a salt, the provider no longer has the log."""
+    """Says what a log is from. The first of a part has the salt, unless its logs are gone."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -51,10 +53,13 @@ class Resent(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     SALT_FIELD_NUMBER: _builtins.int
     CONDITION_FIELD_NUMBER: _builtins.int
+    FOLLOWING_FIELD_NUMBER: _builtins.int
     prompt: _builtins.bytes
     seed: _builtins.int
     salt: _builtins.bytes
     condition: _builtins.bytes
+    following: _builtins.int
+    """In the first of a part: how many more logs it has."""
     def __init__(
         self,
         *,
@@ -62,10 +67,11 @@ class Resent(_message.Message):
         seed: _builtins.int | None = ...,
         salt: _builtins.bytes = ...,
         condition: _builtins.bytes = ...,
+        following: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "condition", b"condition", "prompt", b"prompt", "salt", b"salt", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "condition", b"condition", "following", b"following", "prompt", b"prompt", "salt", b"salt", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015

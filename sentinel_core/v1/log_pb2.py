@@ -24,29 +24,29 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asentinel_core/v1/log.proto\x12\x10sentinel_core.v1\"u\n\x08Preamble\x12\x0f\n\x07samples\x18\x01 \x01(\r\x12\x15\n\rbaseline_salt\x18\x02 \x01(\x0c\x12\x16\n\x0e\x62\x61seline_sizes\x18\x03 \x03(\x04\x12\x14\n\x0c\x65\x61rlier_size\x18\x04 \x01(\x04\x12\x13\n\x0b\x64\x65\x63laration\x18\x05 \x01(\x0c\"\x82\x01\n\x08Reopened\x12\x0e\n\x06prompt\x18\x01 \x01(\x0c\x12\x11\n\x04seed\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x0c\n\x04salt\x18\x03 \x01(\x0c\x12\x0c\n\x04runs\x18\x04 \x03(\r\x12.\n\x07simpler\x18\x05 \x03(\x0b\x32\x1d.sentinel_core.v1.SimplerRunsB\x07\n\x05_seed\"\x1b\n\x0bSimplerRuns\x12\x0c\n\x04runs\x18\x01 \x03(\r\"\x1e\n\tRunHeader\x12\x11\n\tcondition\x18\x01 \x01(\x0c\"\xf9\x01\n\x0cSampleHeader\x12\x0e\n\x06prompt\x18\x01 \x01(\x0c\x12\x11\n\x04seed\x18\x02 \x01(\x04H\x01\x88\x01\x01\x12\x0c\n\x04salt\x18\x03 \x01(\x0c\x12\x10\n\x06target\x18\x04 \x01(\rH\x00\x12.\n\x08omission\x18\x05 \x01(\x0e\x32\x1a.sentinel_core.v1.OmissionH\x00\x12\x11\n\tcondition\x18\x06 \x01(\x0c\x12\r\n\x05rerun\x18\x07 \x01(\x08\x12\x17\n\nown_target\x18\x08 \x01(\rH\x02\x88\x01\x01\x12\x1c\n\x14has_calibration_runs\x18\t \x01(\x08\x42\x05\n\x03logB\x07\n\x05_seedB\r\n\x0b_own_target\"\x1c\n\nSpoolStart\x12\x0e\n\x06header\x18\x01 \x01(\x0c\"\xd9\x01\n\x0bSpoolHeader\x12\x0e\n\x06prompt\x18\x01 \x01(\x0c\x12\x11\n\x04seed\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x14\n\x0cmodel_digest\x18\x03 \x01(\t\x12\x0f\n\x07profile\x18\x04 \x01(\x0c\x12\x11\n\tcondition\x18\x05 \x01(\x0c\x12\x33\n\nprediction\x18\x06 \x03(\x0b\x32\x1f.sentinel_core.v1.StoredSegment\x12/\n\x06sample\x18\x07 \x03(\x0b\x32\x1f.sentinel_core.v1.StoredSegmentB\x07\n\x05_seed\"*\n\rStoredSegment\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\r*Y\n\x08Omission\x12\x18\n\x14OMISSION_UNSPECIFIED\x10\x00\x12\x14\n\x10OMISSION_OMITTED\x10\x01\x12\x1d\n\x19OMISSION_NO_BASELINE_FITS\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asentinel_core/v1/log.proto\x12\x10sentinel_core.v1\"\x8b\x01\n\x08Preamble\x12\x0f\n\x07samples\x18\x01 \x01(\r\x12\x15\n\rbaseline_salt\x18\x02 \x01(\x0c\x12\x16\n\x0e\x62\x61seline_sizes\x18\x03 \x03(\x04\x12\x14\n\x0c\x65\x61rlier_size\x18\x04 \x01(\x04\x12\x13\n\x0b\x64\x65\x63laration\x18\x05 \x01(\x0c\x12\x14\n\x0copening_size\x18\x06 \x01(\x04\"\x82\x01\n\x08Reopened\x12\x0e\n\x06prompt\x18\x01 \x01(\x0c\x12\x11\n\x04seed\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x0c\n\x04salt\x18\x03 \x01(\x0c\x12\x0c\n\x04runs\x18\x04 \x03(\r\x12.\n\x07simpler\x18\x05 \x03(\x0b\x32\x1d.sentinel_core.v1.SimplerRunsB\x07\n\x05_seed\"\x1b\n\x0bSimplerRuns\x12\x0c\n\x04runs\x18\x01 \x03(\r\"\x1e\n\tRunHeader\x12\x11\n\tcondition\x18\x01 \x01(\x0c\"\x91\x02\n\x0cSampleHeader\x12\x0e\n\x06prompt\x18\x01 \x01(\x0c\x12\x11\n\x04seed\x18\x02 \x01(\x04H\x01\x88\x01\x01\x12\x0c\n\x04salt\x18\x03 \x01(\x0c\x12\x10\n\x06target\x18\x04 \x01(\rH\x00\x12.\n\x08omission\x18\x05 \x01(\x0e\x32\x1a.sentinel_core.v1.OmissionH\x00\x12\x11\n\tcondition\x18\x06 \x01(\x0c\x12\r\n\x05rerun\x18\x07 \x01(\x08\x12\x17\n\nown_target\x18\x08 \x01(\rH\x02\x88\x01\x01\x12\x1c\n\x14has_calibration_runs\x18\t \x01(\x08\x12\x16\n\x0e\x66lagged_before\x18\n \x01(\x08\x42\x05\n\x03logB\x07\n\x05_seedB\r\n\x0b_own_target\"\x1c\n\nSpoolStart\x12\x0e\n\x06header\x18\x01 \x01(\x0c\"\xd9\x01\n\x0bSpoolHeader\x12\x0e\n\x06prompt\x18\x01 \x01(\x0c\x12\x11\n\x04seed\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x14\n\x0cmodel_digest\x18\x03 \x01(\t\x12\x0f\n\x07profile\x18\x04 \x01(\x0c\x12\x11\n\tcondition\x18\x05 \x01(\x0c\x12\x33\n\nprediction\x18\x06 \x03(\x0b\x32\x1f.sentinel_core.v1.StoredSegment\x12/\n\x06sample\x18\x07 \x03(\x0b\x32\x1f.sentinel_core.v1.StoredSegmentB\x07\n\x05_seed\"*\n\rStoredSegment\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\r*Y\n\x08Omission\x12\x18\n\x14OMISSION_UNSPECIFIED\x10\x00\x12\x14\n\x10OMISSION_OMITTED\x10\x01\x12\x1d\n\x19OMISSION_NO_BASELINE_FITS\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sentinel_core.v1.log_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_OMISSION']._serialized_start=907
-  _globals['_OMISSION']._serialized_end=996
-  _globals['_PREAMBLE']._serialized_start=48
-  _globals['_PREAMBLE']._serialized_end=165
-  _globals['_REOPENED']._serialized_start=168
-  _globals['_REOPENED']._serialized_end=298
-  _globals['_SIMPLERRUNS']._serialized_start=300
-  _globals['_SIMPLERRUNS']._serialized_end=327
-  _globals['_RUNHEADER']._serialized_start=329
-  _globals['_RUNHEADER']._serialized_end=359
-  _globals['_SAMPLEHEADER']._serialized_start=362
-  _globals['_SAMPLEHEADER']._serialized_end=611
-  _globals['_SPOOLSTART']._serialized_start=613
-  _globals['_SPOOLSTART']._serialized_end=641
-  _globals['_SPOOLHEADER']._serialized_start=644
-  _globals['_SPOOLHEADER']._serialized_end=861
-  _globals['_STOREDSEGMENT']._serialized_start=863
-  _globals['_STOREDSEGMENT']._serialized_end=905
+  _globals['_OMISSION']._serialized_start=954
+  _globals['_OMISSION']._serialized_end=1043
+  _globals['_PREAMBLE']._serialized_start=49
+  _globals['_PREAMBLE']._serialized_end=188
+  _globals['_REOPENED']._serialized_start=191
+  _globals['_REOPENED']._serialized_end=321
+  _globals['_SIMPLERRUNS']._serialized_start=323
+  _globals['_SIMPLERRUNS']._serialized_end=350
+  _globals['_RUNHEADER']._serialized_start=352
+  _globals['_RUNHEADER']._serialized_end=382
+  _globals['_SAMPLEHEADER']._serialized_start=385
+  _globals['_SAMPLEHEADER']._serialized_end=658
+  _globals['_SPOOLSTART']._serialized_start=660
+  _globals['_SPOOLSTART']._serialized_end=688
+  _globals['_SPOOLHEADER']._serialized_start=691
+  _globals['_SPOOLHEADER']._serialized_end=908
+  _globals['_STOREDSEGMENT']._serialized_start=910
+  _globals['_STOREDSEGMENT']._serialized_end=952
 # @@protoc_insertion_point(module_scope)

@@ -40,7 +40,8 @@ Global___Omission: _TypeAlias = Omission  # noqa: Y015
 class Preamble(_message.Message):
     """The encrypted stream holds a Preamble, baselines, an earlier document, and then blocks of
     samples: a calibration has one for each target, and an audit has one for each addition and then
-    its own. A sample is a SampleHeader and its logs. Messages are prefixed with their length; the rest is raw bytes.
+    its own. A sample is a SampleHeader and its logs. Messages are prefixed with their length; the
+    rest is raw bytes.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -50,6 +51,7 @@ class Preamble(_message.Message):
     BASELINE_SIZES_FIELD_NUMBER: _builtins.int
     EARLIER_SIZE_FIELD_NUMBER: _builtins.int
     DECLARATION_FIELD_NUMBER: _builtins.int
+    OPENING_SIZE_FIELD_NUMBER: _builtins.int
     samples: _builtins.int
     baseline_salt: _builtins.bytes
     """Keeps a baseline's id from confirming a guess at its statistics."""
@@ -57,6 +59,8 @@ class Preamble(_message.Message):
     """Of the bundle that a confirmation follows, or of the calibration request behind additions."""
     declaration: _builtins.bytes
     """JSON: see sentinel_core/documents/declaration.py."""
+    opening_size: _builtins.int
+    """Of the withheld statuses of the report that a confirmation follows, which come after it."""
     @_builtins.property
     def baseline_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Those that the enclave wants, and in a confirmation those that its audit added."""
@@ -69,10 +73,11 @@ class Preamble(_message.Message):
         baseline_sizes: _abc.Iterable[_builtins.int] | None = ...,
         earlier_size: _builtins.int = ...,
         declaration: _builtins.bytes = ...,
+        opening_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["baseline_salt", b"baseline_salt", "baseline_sizes", b"baseline_sizes", "declaration", b"declaration", "earlier_size", b"earlier_size", "samples", b"samples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["baseline_salt", b"baseline_salt", "baseline_sizes", b"baseline_sizes", "declaration", b"declaration", "earlier_size", b"earlier_size", "opening_size", b"opening_size", "samples", b"samples"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -173,6 +178,7 @@ class SampleHeader(_message.Message):
     RERUN_FIELD_NUMBER: _builtins.int
     OWN_TARGET_FIELD_NUMBER: _builtins.int
     HAS_CALIBRATION_RUNS_FIELD_NUMBER: _builtins.int
+    FLAGGED_BEFORE_FIELD_NUMBER: _builtins.int
     prompt: _builtins.bytes
     """Canonical JSON of the prompt's texts. Empty where the model takes none or they are unknown."""
     seed: _builtins.int
@@ -188,6 +194,8 @@ class SampleHeader(_message.Message):
     """The request's own run follows the rerun, as a RunHeader and a log that fits this target."""
     has_calibration_runs: _builtins.bool
     """In a calibration, a RunHeader and a log follow for each of the prompt's calibration runs."""
+    flagged_before: _builtins.bool
+    """An earlier challenge flagged this prompt and found nothing, so its flag is no news."""
     def __init__(
         self,
         *,
@@ -200,10 +208,11 @@ class SampleHeader(_message.Message):
         rerun: _builtins.bool = ...,
         own_target: _builtins.int | None = ...,
         has_calibration_runs: _builtins.bool = ...,
+        flagged_before: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_own_target", b"_own_target", "_seed", b"_seed", "log", b"log", "omission", b"omission", "own_target", b"own_target", "seed", b"seed", "target", b"target"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_own_target", b"_own_target", "_seed", b"_seed", "condition", b"condition", "has_calibration_runs", b"has_calibration_runs", "log", b"log", "omission", b"omission", "own_target", b"own_target", "prompt", b"prompt", "rerun", b"rerun", "salt", b"salt", "seed", b"seed", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_own_target", b"_own_target", "_seed", b"_seed", "condition", b"condition", "flagged_before", b"flagged_before", "has_calibration_runs", b"has_calibration_runs", "log", b"log", "omission", b"omission", "own_target", b"own_target", "prompt", b"prompt", "rerun", b"rerun", "salt", b"salt", "seed", b"seed", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__own_target: _TypeAlias = _typing.Literal["own_target"]  # noqa: Y015
     _WhichOneofArgType__own_target: _TypeAlias = _typing.Literal["_own_target", b"_own_target"]  # noqa: Y015

@@ -22,10 +22,14 @@ class ConsentRules(Record, frozen=True, kw_only=True):
     max_samples: Positive = 10_000
     max_repeats: Positive = 3
     max_baselines: Positive = 1
+    min_period_requests: Positive = 10
     # A provider agrees to the detector `parent` by offering a parent.
     detectors: tuple[DetectorName, ...] = tuple(
         name for name, traits in DETECTORS.items() if not traits.uses_parent
     )
     false_alarm_rates: tuple[float, ...] = (0.005, DEFAULT_FALSE_ALARM_RATE, 0.02, 0.05)
+    # A replay of traffic puts users' prompts through a tokenizer in the inspection enclave, and
+    # SGX does not hide from the host which memory that touches.
+    replay_traffic: bool = False
     # Digests of the scan references that are accepted besides the shipped ones.
     references: tuple[Hex256, ...] = ()

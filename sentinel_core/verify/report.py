@@ -1,8 +1,9 @@
 """Verifies a report offline, in the numbered steps below."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -14,6 +15,7 @@ from sentinel_core.documents.model import ModelParts
 from sentinel_core.documents.report import Audit, Calibration, Inspection, Report, calls_for_repair
 from sentinel_core.documents.request import Request, Target
 from sentinel_core.documents.signing import sign
+from sentinel_core.documents.withheld import opened
 from sentinel_core.encoding import encode_for_people
 from sentinel_core.errors import InputError, VerificationError
 from sentinel_core.files import write_atomically
@@ -24,7 +26,10 @@ from sentinel_core.verify.policy import Policy
 
 @dataclass(frozen=True, kw_only=True)
 class VerifiedReport:
-    """A report that has passed every check. Only `verify_bundle` makes one."""
+    """A report that has passed every check. Only `verify_bundle` makes one.
+
+    The provider's copy of a report on traffic has the `opening` of its withheld statuses.
+    """
 
     bundle: Bundle
     report: Report
@@ -33,7 +38,10 @@ class VerifiedReport:
     auditor_name: str
     provider_name: str
     verified_as_of: datetime
+    # By the provider's clock. A report of format 1 has none.
+    sent: datetime | None = None
     earlier: "VerifiedReport | None"
+    opening: bytes = field(default=b"", repr=False)
 
     def save(self, home: Path) -> Path:
         """Writes the report into the home's `reports`, and returns its path."""
@@ -79,11 +87,12 @@ class VerifiedReport:
         repeats = self.request.finding or (order and order.repairs)
         return calls_for_repair(self.report.result) and not repeats
 
-    @property
+    @cached_property
     def audit(self) -> Audit:
-        if not isinstance(self.report.result, Audit):
+        """With the statuses that the report withholds, if there is an `opening`."""
+        if not isinstance(result := self.report.result, Audit):
             raise InputError(f"{self.request.name} is not an audit of logs")
-        return self.report.result
+        return opened(result, self.opening) if self.opening else result
 
     @property
     def calibration(self) -> Calibration:
@@ -114,13 +123,13 @@ def verify_bundle(bundle: Bundle, policy: Policy) -> VerifiedReport:
 def _verify_at(bundle: Bundle, policy: Policy, at: datetime) -> VerifiedReport:
     auditors, providers = policy.names("auditor"), policy.names("provider")
 
-    # 2. An accepted enclave signed the report.
-    attestation = verify_evidence(bundle.evidence, policy, at)
-    report = bundle.report.verify(Report, [attestation.enclave_key])
-
-    # 3. A trusted auditor asked for it, and a trusted provider answered that very enclave.
+    # 2. A trusted auditor asked for it, and a trusted provider answered.
     request = bundle.request.verify(Request, auditors)
     consent = bundle.consent.verify(Consent, providers)
+
+    # 3. An enclave that is accepted for this kind of request signed the report.
+    attestation = verify_evidence(bundle.evidence, policy, at, request.traits.enclave)
+    report = bundle.report.verify(Report, [attestation.enclave_key])
 
     # 4. All of them speak of the same thing.
     bindings: dict[str, set[object]] = {
@@ -161,6 +170,7 @@ def _verify_at(bundle: Bundle, policy: Policy, at: datetime) -> VerifiedReport:
         auditor_name=auditors[request.auditor],
         provider_name=providers[request.provider],
         verified_as_of=at,
+        sent=consent.time,
     )
 
 

@@ -51,7 +51,7 @@ def stored(request, tmp_path_factory):
 def answers(stored):
     ledger, policy = stored.provider.ledger, stored.provider.policy
     found = [ledger.answer(digest) for digest in ledger.answered()]
-    return [(verify_bundle(bundle, policy), flagged) for bundle, flagged in found]
+    return [(verify_bundle(bundle, policy), flagged) for bundle, flagged, _ in found]
 
 
 def answer_to(stored, kind):

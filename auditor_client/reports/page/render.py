@@ -48,6 +48,7 @@ def render_page(verified: VerifiedReport, file_name: str, history: History | Non
 def _of_audit(audit: Audit) -> dict[str, Any]:
     return {
         "statuses": Counter(sample.status for sample in audit.samples),
+        "checked": len(audit.checked()),
         "marks": Counter(map(charts.mark_of, audit.samples)),
         "unchecked": Counter(sample.reason for sample in audit.samples if sample.reason),
         "columns": charts.columns(audit),

@@ -12,12 +12,14 @@ from enclave.audit.scorer import Scorer, scorer_for
 from enclave.detectors.base import ConfirmationResult, Floats
 from provider_client.ledger import Flagged
 from provider_client.requests.assignment import run_path
+from provider_client.requests.kept import keep_examinations
 from provider_client.requests.runs.fresh import FreshRuns
 from provider_client.spool.store import Spool, discarded
 from sentinel_core.crypto import cipher
 from sentinel_core.documents.model import ModelParts
 from sentinel_core.errors import DamagedFileError
 from sentinel_core.logs.log import Log
+from sentinel_core.logs.prompt import Run
 from sentinel_core.v1 import log_pb2
 
 _WAVE = 16
@@ -85,6 +87,7 @@ class ConfirmationRuns:
             self._find_faults(self._scorers[target], confirmed)
             done += sizes[target]
         progress(len(keys), len(keys))
+        keep_examinations(self._spool, self._digest, self._examined())
 
     def plaintext(self) -> Iterator[cipher.Bytes]:
         unsent = dict(self._cases)
@@ -103,6 +106,12 @@ class ConfirmationRuns:
                     log = self._read(each.scorer, path)
                     yield cipher.framed(log_pb2.RunHeader(condition=log.condition_bytes()))
                     yield from log.tensors()
+
+    def _examined(self) -> Iterator[tuple[str, bytes, list[tuple[Run, Path]]]]:
+        for flagged, target in self._subjects:
+            if flagged and (case := self._cases.get(self._key(flagged, target))):
+                runs = [(case.plan.runs[at], path) for at, path in case.paths.items()]
+                yield flagged.commitment, flagged.salt, runs
 
     def _key(self, flagged: Flagged, target: int) -> tuple[int, bytes]:
         return target, self._scorers[target].rerun_prompt(flagged.prompt)
