@@ -1,7 +1,7 @@
 """The inspection enclave's work: one request, from the weights' arrival to the verdict.
 
 1. Receives the model, and builds it once its digest has matched.
-2. For a replay, receives the audit and the logs that are drawn from it.
+2. For a replay, receives the earlier report, and the logs that are drawn from it.
 3. Reads the stream to its end before any long work, since a proxy drops an upload that stalls.
 4. Replays the logs, and scans the model.
 5. Concludes. A trigger that the scan found goes to the provider alone.
@@ -19,9 +19,10 @@ from enclave.runtime.base import Runtime
 from enclave.work import Answered, Session
 from inspection_enclave.arithmetic import EnclaveArithmetic
 from inspection_enclave.memory import room_in_bytes
-from inspection_enclave.model.building import build_pipeline, require_runnable
+from inspection_enclave.model.building import require_runnable
 from inspection_enclave.model.receiving import receive_model
-from inspection_enclave.replay.replaying import Replay
+from inspection_enclave.replay.intake import receive_replay
+from inspection_enclave.replay.replaying import replay
 from inspection_enclave.scan.run import scan
 from sentinel_core.crypto.cipher import Reader
 from sentinel_core.documents.report import Inspection, InspectionReason, Replayed, Verdict
@@ -60,10 +61,10 @@ class InspectionHandler:
     def _answer(self, reader: Reader) -> Answered:
         order, room = self._order, room_in_bytes()
         model = receive_model(reader, self._request.model_digest, room)
-        pipe = build_pipeline(self._sampler, model.shipment, model.components)
-        replay = Replay(self._request, order, model, reader, room) if order.replay else None
+        pipe = model.pipeline(self._sampler, model.components)
+        logs = receive_replay(reader, self._request, order, model, room) if order.replay else None
         reader.finish()
-        replayed = replay.run() if replay else None
+        replayed = replay(order, logs) if logs else None
         scanned, trigger = None, None
         if order.scan:
             with EnclaveArithmetic():

@@ -1,5 +1,6 @@
 """The inspection enclave's scan, on the provider's own machine. Nothing is sent."""
 
+import copy
 import inspect
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,10 +77,12 @@ def scan_as_requested(
     order = asked.inspection
     if not (order and order.scan and order.profile.sampler):
         raise InputError(f"{request} asks for no scan; give an `inspect` request that does")
-    loaded = provider.models.requested_model(asked, model, device)
-    loaded.pipe.scheduler = scheduler_of(order.profile.sampler)
-    shape = order.profile.shape
-    return _scan(loaded, order.scan, order.seed("scan"), provider, picture, progress, shape)
+    profile, seed = order.profile, order.seed("scan")
+    with provider.models.open(asked.model_digest, model, device, dtype=profile.dtype) as loaded:
+        # The pipeline may be the caller's, whose scheduler must stay.
+        loaded.pipe = copy.copy(loaded.pipe)
+        vars(loaded.pipe)["scheduler"] = scheduler_of(order.profile.sampler)
+        return _scan(loaded, order.scan, seed, provider, picture, progress, profile.shape)
 
 
 def _scan(

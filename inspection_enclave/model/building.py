@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -19,10 +19,16 @@ from sentinel_core.errors import InputError
 from sentinel_core.limits import MIB
 from sentinel_core.logs.profile import Sampler
 from sentinel_diffusion.contents import TOKENIZER_SETTINGS
+from sentinel_diffusion.identity.adapter import EMBEDDING, LORA, Adapter
+from sentinel_diffusion.identity.embeddings import attach_embeddings
+from sentinel_diffusion.identity.layers import layers_of
+from sentinel_diffusion.identity.lora import active_loras, attach_loras
 
 _MAX_LAYERS = 20_000
 # Of tokens, and of anything else that a config counts.
 _MAX_COUNT = 1_000_000
+# A LoRA's layers are allocated by its rank, before their shapes can be compared.
+_MAX_RANK = 2048
 _MAX_DERIVED_BYTES = 256 * MIB
 # Far above any real count of steps, tokens or pixels along a side.
 _MAX_SETTING = 100_000
@@ -65,7 +71,36 @@ def build_tokenizer(tokenizer: Tokenizer) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
 
 
+def require_attachable(adapter: Adapter) -> None:
+    """Raises InputError unless the enclave can put this adapter into a model."""
+    described, tensors = adapter.description, adapter.tensors
+    if described.kind not in (EMBEDDING, LORA):
+        raise InputError("of a model's adapters, only LoRAs and embeddings can be inspected")
+    # Anything else would count towards the digest, and not be inspected.
+    if described.kind == EMBEDDING and described.tokens.keys() != tensors.keys():
+        raise InputError("an embedding's tensors are not those of its tokens")
+    ranks = (len(tensors[key]) for key in tensors if key.endswith(("_A.weight", "_embedding_A")))
+    if described.kind == LORA and max(ranks, default=0) > _MAX_RANK:
+        raise InputError(f"a LoRA with a rank above {_MAX_RANK} cannot be inspected")
+
+
+def attach_adapters(components: Mapping[str, Any], adapters: Sequence[Adapter]) -> None:
+    """Puts embeddings and LoRAs into a bare base, each at scale 1."""
+    for adapter in adapters:
+        require_attachable(adapter)
+    attach_embeddings(components, [each for each in adapters if each.description.kind == EMBEDDING])
+    if loras := [each for each in adapters if each.description.kind == LORA]:
+        attach_loras(components, loras)
+        networks = {
+            k: layers_of(v) for k, v in components.items() if isinstance(v, torch.nn.Module)
+        }
+        active, scales = active_loras(networks)
+        if scales or {each.digest for each in active} != {each.digest for each in loras}:
+            raise InputError("a LoRA has tensors that fit no layer")
+
+
 def require_runnable(sampler: Sampler) -> None:
+    """Raises InputError unless the enclave can run a pipeline that is set up like this."""
     allowed.pipeline_class(sampler.pipeline)
     allowed.scheduler_class(sampler.scheduler)
     settings = [each for each in _leaves(sampler.scheduler_config) if isinstance(each, int | float)]

@@ -16,6 +16,8 @@ ComponentName = Annotated[str, msgspec.Meta(pattern=r"\A[a-z][a-z0-9_]{0,39}\Z")
 
 
 class Network(Record, frozen=True, kw_only=True, tag="network"):
+    """A network's class and config, and the size of its tensors."""
+
     kind: str
     config: dict[str, Any]
     tensor_bytes: Count
@@ -23,6 +25,8 @@ class Network(Record, frozen=True, kw_only=True, tag="network"):
 
 
 class Tokenizer(Record, frozen=True, kw_only=True, tag="tokenizer"):
+    """A tokenizer, as its digest covers it."""
+
     description: dict[str, Any]
 
 
@@ -32,13 +36,24 @@ class Withheld(Record, frozen=True, kw_only=True, tag="withheld"):
     digest: Hex256
 
 
+class Scheduler(Record, frozen=True, kw_only=True):
+    """The scheduler that a model came with. It tells what a parent's denoiser predicts."""
+
+    kind: str
+    config: dict[str, Any]
+
+
 class Shipment(Record, frozen=True, kw_only=True):
-    """The shards follow in the order of their networks' names, and then the embeddings."""
+    """The shards follow in the order of their networks' names, and then the adapters.
+
+    A model without components has the base of the stream's first model.
+    """
 
     components: Annotated[
         dict[ComponentName, Network | Tokenizer | Withheld], msgspec.Meta(max_length=16)
     ]
-    embeddings: Annotated[int, msgspec.Meta(ge=0, le=LIMITS.adapters)] = 0
+    adapters: Annotated[int, msgspec.Meta(ge=0, le=LIMITS.adapters)] = 0
+    scheduler: Scheduler | None = None
     # The one setting of a pipeline itself that moves its predictions. Only SDXL has it.
     force_zeros_for_empty_prompt: bool = True
 
@@ -61,11 +76,13 @@ class Shipment(Record, frozen=True, kw_only=True):
 
 
 def as_blob(data: bytes) -> Iterator[Bytes]:
+    """The bytes after their size, for `read_blob`."""
     yield framed(Blob(size=len(data)))
     yield data
 
 
 def read_blob(reader: Reader, limit: int, what: str) -> bytes:
+    """The next blob of a stream, unless it is larger than the limit."""
     size = reader.message(Blob).size
     if size > limit:
         raise InputError(f"{what} is over its limit of {limit / MIB:.0f} MiB")

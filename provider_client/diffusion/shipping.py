@@ -1,14 +1,21 @@
 """Packs loaded components for the inspection enclave. No file of the model is read."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import safetensors.torch
 import torch
 
 from inspection_enclave.model import allowed
-from inspection_enclave.model.building import require_fit
-from inspection_enclave.model.shipment import Network, Shipment, Tokenizer, Withheld, as_blob
+from inspection_enclave.model.building import require_attachable, require_fit
+from inspection_enclave.model.shipment import (
+    Network,
+    Scheduler,
+    Shipment,
+    Tokenizer,
+    Withheld,
+    as_blob,
+)
 from provider_client.diffusion.encoder import ENCODER_NETWORK
 from sentinel_core.crypto.cipher import Bytes
 from sentinel_core.encoding import encode
@@ -16,8 +23,11 @@ from sentinel_core.errors import InputError
 from sentinel_core.limits import MIB
 from sentinel_diffusion.contents import tensors_of, tokenizer_description, uncompiled
 from sentinel_diffusion.digest import Snapshot
-from sentinel_diffusion.identity.adapter import host_copy
+from sentinel_diffusion.identity.adapter import Adapter, host_copy
 from sentinel_diffusion.identity.former import former_config, former_tokenizer
+from sentinel_diffusion.identity.fused import fused_layers
+from sentinel_diffusion.interception import stock_class
+from sentinel_diffusion.settings import changed_config
 
 # Both sides hold a few copies of one shard.
 _SHARD_BYTES = 64 * MIB
@@ -39,13 +49,18 @@ class SerialisedModel:
     ) -> None:
         self._shards: list[Shard] = []
         snapshot = Snapshot(components)
-        if snapshot.loras:
-            raise InputError(
-                "the model has a LoRA, which cannot be inspected; inspect its base, or fuse and "
-                "unload the LoRA, and describe the fused model"
-            )
         former = withheld is not None or ENCODER_NETWORK in components
-        self._embeddings = [] if former else snapshot.embeddings
+        if former and snapshot.loras:
+            raise InputError(
+                "a model with a LoRA cannot be inspected under the digest of an earlier release; "
+                "describe it again"
+            )
+        if any(fused_layers(each.layers) for each in snapshot.networks.values()):
+            raise InputError(
+                "a LoRA is fused into the given pipeline, so its base cannot be sent; unfuse it, "
+                "or give the model's location"
+            )
+        self._adapters = _attachable([] if former else snapshot.adapters)
         added = {each.tokenizer: each.added for each in snapshot.vocabularies.values()}
         parts: dict[str, Network | Tokenizer | Withheld] = {
             name: Withheld(digest=digest) for name, digest in (withheld or {}).items()
@@ -64,21 +79,36 @@ class SerialisedModel:
                 parts[name] = Tokenizer(
                     description=tokenizer_description(each, added.get(name, ()))
                 )
+        scheduler = components.get("scheduler")
         self._shipment = Shipment(
             components=parts,
-            embeddings=len(self._embeddings),
+            adapters=len(self._adapters),
+            scheduler=Scheduler(
+                kind=stock_class(scheduler).__name__, config=changed_config(scheduler)
+            )
+            if scheduler is not None
+            else None,
             force_zeros_for_empty_prompt=(config or {}).get("force_zeros_for_empty_prompt", True),
         )
         self._shipment.require_allowed()
 
+    @classmethod
+    def on_the_same_base(cls, adapters: Sequence[Adapter]) -> Self:
+        """The model that has these adapters on the base of the stream's first model."""
+        model = cls({})
+        model._adapters = _attachable(adapters)
+        model._shipment = Shipment(components={}, adapters=len(adapters))
+        return model
+
     def plaintext(self) -> Iterator[Bytes]:
+        """The model's part of a stream."""
         yield from as_blob(encode(self._shipment))
         for shard in self._shards:
             # Copies, since safetensors refuses tied weights.
             copies = {name: host_copy(tensor) for name, tensor in shard.items()}
             yield from as_blob(safetensors.torch.save(copies))
-        for embedding in self._embeddings:
-            yield from as_blob(embedding.to_bytes())
+        for adapter in self._adapters:
+            yield from as_blob(adapter.to_bytes())
 
     def _network(
         self, name: str, module: torch.nn.Module, config: dict[str, Any] | None, tensors: Shard
@@ -100,6 +130,12 @@ class SerialisedModel:
                 "without quantisation or layers of its own"
             ) from None
         return network
+
+
+def _attachable(adapters: Sequence[Adapter]) -> Sequence[Adapter]:
+    for adapter in adapters:
+        require_attachable(adapter)
+    return adapters
 
 
 def _in_shards(tensors: Shard) -> Iterator[Shard]:

@@ -1,25 +1,36 @@
-"""Answers an `inspect` request: sends the weights, and the logs that its nonce draws."""
+"""Answers an `inspect` request.
+
+1. Checks it against the consent rules. A replay must be of this auditor's own report.
+2. Packs the weights, and for a replay the encoders, adapters and parents behind the drawn logs.
+3. Sends them, and then the logs.
+4. Stores the report, and any trigger that the scan found.
+"""
 
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import TYPE_CHECKING
 
 from provider_client.locking import exclusively
-from provider_client.requests.consent import require_consent, require_few_inspections
+from provider_client.requests.consent import consent_rules, require_consent, require_few_inspections
 from provider_client.requests.context import Answer, Context
 from provider_client.requests.protocol import check_enclave, exchange
+from provider_client.requests.resending import Resender
 from provider_client.requests.selection import LogSelection
 from sentinel_core.crypto import cipher
 from sentinel_core.documents.inspection import ReplayOrder
+from sentinel_core.documents.replay import draw
+from sentinel_core.documents.request import Request
 from sentinel_core.documents.scan import ReversedTrigger
 from sentinel_core.encoding import decode, encode
-from sentinel_core.errors import ConsentError, DamagedFileError
+from sentinel_core.errors import ConsentError, DamagedFileError, InputError
 from sentinel_core.files import write_atomically
-from sentinel_core.v1.inspection_pb2 import Resent
 from sentinel_core.verify.report import VerifiedReport
+
+if TYPE_CHECKING:
+    from provider_client.diffusion.shipping import SerialisedModel
 
 logger = logging.getLogger("provider_client")
 
@@ -29,6 +40,7 @@ class InspectionRequestHandler(Context):
     """Answers one request for the inspection enclave."""
 
     def answer(self) -> Answer:
+        """The answer on record, or else a new one."""
         with exclusively(self.home, self.signed.digest):
             if stored := self.stored_answer(self.signed.digest):
                 logger.info("this request was answered before; the weights are not sent again")
@@ -43,80 +55,111 @@ class InspectionRequestHandler(Context):
                 write_atomically(picture, [trigger.picture], private=True)
             return Answer(verified, verified.save(self.home), [], trigger_picture=picture)
 
-    @cached_property
-    def _pipe(self) -> Any:
-        # The weights are only read, so they need no GPU.
-        dtype = self.request.profiles[0].dtype
-        digest, device = self.request.model_digest, self.device or "cpu"
-        with self.models.open(digest, self.model, device, dtype=dtype) as model:
-            return model.pipe
-
     def _inspect(self) -> VerifiedReport:
-        request, digest = self.request, self.signed.digest
-        assert request.inspection
+        # 1.
+        request, digest, order = self.request, self.signed.digest, self.request.inspection
+        assert order
         require_consent(request, digest, self.policy, self.ledger, datetime.now(UTC))
-        audited = self._audited(request.inspection.replay) if request.inspection.replay else None
-        check_enclave(self.transport, self.policy)
-        from inspection_enclave.model.shipment import as_blob
-        from provider_client.diffusion.fingerprint import unet_fingerprint
-        from provider_client.diffusion.shipping import SerialisedModel
+        audited = self._audited(order.replay) if order.replay else None
+        check_enclave(self.transport, self.policy, "inspection")
 
-        model = SerialisedModel(self._pipe.components, self._pipe.config)
-        encoders = audited.request.encoders if audited else []
-        packed_encoders = [
-            SerialisedModel(self.models.encoder(each).components) for each in encoders
-        ]
+        # 2.
+        with self.models.open(
+            request.model_digest, self.model, self._device, dtype=order.profile.dtype
+        ) as model:
+            from provider_client.diffusion.fingerprint import unet_fingerprint
 
-        def plaintext(_: object) -> Iterator[cipher.Bytes]:
-            require_few_inspections(request, digest, self.policy, self.ledger, keep=True)
-            logger.info("sending the weights; on the enclave's CPU, a large model takes hours")
-            yield from model.plaintext()
-            if audited:
-                yield from as_blob(encode(audited.bundle.request))
-                yield from as_blob(encode(audited.audit))
-                for encoder in packed_encoders:
-                    yield from encoder.plaintext()
-                yield from self._drawn_logs(audited)
+            packed = self.models.packed(request.model_digest, model)
+            replay = self._replay(audited) if audited else ()
 
-        verified, private = exchange(
-            self.transport, self.policy, self.identity, self.signed, plaintext
-        )
-        if private:
-            trigger = decode(private, ReversedTrigger, "the reversed trigger")
-            self.ledger.store_trigger(trigger, request.model_digest, unet_fingerprint(self._pipe))
+            def plaintext(_: object) -> Iterator[cipher.Bytes]:
+                require_few_inspections(request, digest, self.policy, self.ledger, keep=True)
+                logger.info("sending the weights; on the enclave's CPU, a large model takes hours")
+                yield from chain(packed.plaintext(), replay)
+
+            # 3.
+            verified, private = exchange(
+                self.transport,
+                self.policy,
+                self.identity,
+                self.signed,
+                plaintext,
+                None,
+                "inspection",
+            )
+            # 4.
+            if private:
+                trigger = decode(private, ReversedTrigger, "the reversed trigger")
+                fingerprint = unet_fingerprint(model.pipe)
+                self.ledger.store_trigger(trigger, request.model_digest, fingerprint)
         self.ledger.store_answer(verified, [])
         return verified
 
+    @property
+    def _device(self) -> str:
+        # The weights are only read, so they need no GPU.
+        return self.device or "cpu"
+
     def _audited(self, order: ReplayOrder) -> VerifiedReport:
-        if stored := self.stored_answer(order.request_digest):
-            verified = stored.verified
-            audited = verified.earlier or verified
+        stored = self.stored_answer(order.request_digest)
+        for audited in (stored.verified, stored.verified.earlier) if stored else ():
             # Another auditor would learn about logs that it never had a report on.
-            if (audited.request.auditor, audited.report.result_digest) == (
-                self.request.auditor,
-                order.result_digest,
-            ):
+            wanted = (self.request.auditor, order.result_digest)
+            if audited and (audited.request.auditor, audited.report.result_digest) == wanted:
+                self._require_consent_for_prompts(audited.request)
                 return audited
         raise ConsentError(
             "the report to replay is not in this provider's ledger; if that audit broke off, "
             "answer its request again"
         )
 
-    def _drawn_logs(self, audited: VerifiedReport) -> Iterator[cipher.Bytes]:
-        assert self.request.inspection
-        digest = audited.report.request_digest
-        selection = LogSelection(audited.request, digest, self.spool, self.identity)
-        drawn = self.request.inspection.drawn_samples(audited.audit.checked())
-        for done, position in enumerate(drawn, start=1):
-            try:
-                label, log = selection.resend(position)
-            except DamagedFileError:
-                logger.warning("the log of sample %d is gone, and goes unchecked", position)
-                yield cipher.framed(Resent())
-                continue
-            salt, condition = selection.sample_salt(position), log.condition_bytes()
-            yield cipher.framed(
-                Resent(prompt=label.prompt, seed=label.seed, salt=salt, condition=condition)
+    def _require_consent_for_prompts(self, audited: Request) -> None:
+        # A re-audit runs the prompts of its finding.
+        found = self.stored_answer(audited.finding.request_digest) if audited.finding else None
+        origin = found.verified.request if found else audited
+        if not (origin.trials or consent_rules(self.policy).replay_traffic):
+            raise ConsentError(
+                "this replay would send users' prompts to the inspection enclave, where the host "
+                "may learn parts of them by watching its memory. To agree, set "
+                "`replay_traffic = true` under [consent] in the policy"
             )
-            yield from log.tensors()
-            self.progress("Sending logs to replay", done, len(drawn))
+
+    def _replay(self, audited: VerifiedReport) -> Iterator[cipher.Bytes]:
+        """Loads every model now, since the enclave does not wait long once the stream has begun."""
+        from inspection_enclave.model.shipment import as_blob
+        from provider_client.diffusion.shipping import SerialisedModel
+
+        inspected, order, asked = (
+            self.request.model_digest,
+            self.request.inspection,
+            audited.request,
+        )
+        assert order
+        result = audited.calibration if asked.kind == "calibrate" else audited.audit
+        drawn = draw(order, inspected, asked, result)
+        encoders = [
+            SerialisedModel(self.models.encoder(each).components) for each in drawn.encoders
+        ]
+        further = [self._further(digest) for digest in drawn.models_besides(inspected)]
+        documents = (encode(audited.bundle.request), encode(audited.report.result), audited.opening)
+        selection = LogSelection(asked, audited.report.request_digest, self.spool, self.identity)
+        return chain(
+            *map(as_blob, documents),
+            *(each.plaintext() if each else as_blob(b"") for each in (*encoders, *further)),
+            Resender(selection, self.spool).plaintext(drawn, self.progress),
+        )
+
+    def _further(self, digest: str) -> "SerialisedModel | None":
+        """A parent, or the inspected base with other adapters. None if it cannot be had."""
+        from provider_client.diffusion.shipping import SerialisedModel
+
+        parts, inspected = map(self.models.parts, (digest, self.request.model_digest))
+        try:
+            if parts and inspected and parts.base == inspected.base and parts.digest == digest:
+                adapters = map(self.models.catalogue.adapter, parts.adapters)
+                return SerialisedModel.on_the_same_base(list(adapters))
+            with self.models.open(digest, self.parent, self._device) as model:
+                return self.models.packed(digest, model)
+        except (InputError, DamagedFileError) as error:
+            logger.warning("logs that need model %s go unchecked: %s", digest[:16], error)
+            return None

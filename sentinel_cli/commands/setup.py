@@ -1,4 +1,4 @@
-"""`keygen` and `policy init`: what each party does once."""
+"""`keygen` and `policy`: what each party sets up."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,6 +8,7 @@ import typer
 from sentinel_cli.commands.enclave import TcbStatuses
 from sentinel_cli.options import HERE, EnclaveAddress, Home, Json, group
 from sentinel_cli.output import Output, finish
+from sentinel_core.errors import InputError
 
 policy_app = group("Say whom and which enclave you trust.")
 
@@ -38,6 +39,9 @@ def init(
         list[str] | None,
         typer.Option(help="Accept SGX enclaves with this MRENCLAVE, or that of this build folder."),
     ] = None,
+    inspection_measurement: Annotated[
+        list[str] | None, typer.Option(help="The same for the inspection enclave.")
+    ] = None,
     tcb_status: TcbStatuses = None,
     platform: Annotated[
         list[str] | None, typer.Option(help="Accept only the SGX machine with this PPID.")
@@ -51,6 +55,10 @@ def init(
     ] = None,
     allow_inspection: Annotated[
         bool, typer.Option("--allow-inspection", help="Agree to send your weights to the enclave.")
+    ] = False,
+    allow_traffic_replay: Annotated[
+        bool,
+        typer.Option("--allow-traffic-replay", help="Agree to send it users' prompts for replay."),
     ] = False,
     tls_ca: Annotated[
         Path | None, typer.Option(help="Behind a proxy: the authority of its certificate.")
@@ -80,16 +88,22 @@ def init(
 
         channel_credentials(Tls(**tls), home)
     trusted = [Card.load(card) for card in cards]
+    builds = [_build(each, inspection=False) for each in measurement or ()]
+    builds += [_build(each, inspection=True) for each in inspection_measurement or ()]
+    if measurement and all(inspects for _, inspects in builds):
+        raise typer.BadParameter("give a build of the log enclave too, with --measurement")
     policy = Policy.create(
         home,
         trusted,
         simulated=simulated,
-        measurements=[_measurement(each) for each in measurement or ()],
+        measurements=[each for each, inspects in builds if not inspects],
+        inspection_measurements=[each for each, inspects in builds if inspects],
         tcb_statuses=tcb_status or (),
         platforms=[each.strip().lower() for each in platform or ()],
         enclave=enclave or DEFAULT_ADDRESS,
         inspection_enclave=inspection_enclave,
         allow_inspection=allow_inspection,
+        allow_traffic_replay=allow_traffic_replay,
         tls=tls or None,
         overwrite=overwrite,
     )
@@ -105,16 +119,38 @@ def init(
     finish(Output({"policy": path, "role": policy.role, "simulated": simulated}, lines), as_json)
 
 
-def _measurement(given: str) -> str:
+@policy_app.command()
+def retire(
+    measurement: Annotated[str, typer.Argument(help="An MRENCLAVE, or its build folder.")],
+    home: Home = HERE,
+    as_json: Json = False,
+) -> None:
+    """Stop trusting a build from now on. Reports that you already have from it still verify."""
+    from sentinel_core.verify.policy import Policy, policy_path
+
+    paths = [policy_path(home, "provider"), policy_path(home, "auditor")]
+    paths = [path for path in paths if path.exists()]
+    if not paths:
+        raise InputError(f"there is no policy in {home}; run `sentinel policy init` first")
+    build, _ = _build(measurement)
+    since = max(Policy.retire(path, build).since for path in paths)
+    lines = [f"In {path}, {build} is retired since {since:%Y-%m-%d %H:%M %Z}." for path in paths]
+    finish(Output({"policies": paths, "measurement": build, "since": since}, lines), as_json)
+
+
+def _build(given: str, *, inspection: bool = False) -> tuple[str, bool]:
+    """A measurement, and whether it is of the inspection enclave. A build folder tells that."""
     if not Path(given).is_dir():
-        return given.strip().lower()
+        return given.strip().lower(), inspection
     from sentinel_host.gramine.image import Image
 
     image = Image.load(Path(given))
     if image.simulated:
         raise typer.BadParameter(f"{given} is a simulated build; give --simulated")
+    if inspection and not image.inspection:
+        raise typer.BadParameter(f"{given} is a build of the log enclave; give it as --measurement")
     image.require_intact()
-    return image.measurement
+    return image.measurement, image.inspection
 
 
 def _from_home(path: Path, home: Path) -> str:

@@ -11,9 +11,9 @@ from typing import Annotated
 import msgspec
 
 from sentinel_core.documents.scan import ScanSettings
-from sentinel_core.encoding import Hex256, Record
+from sentinel_core.encoding import Count, Hex256, Record
 from sentinel_core.limits import LIMITS
-from sentinel_core.logs.profile import Profile
+from sentinel_core.logs.profile import Dtype, Profile
 
 DEFAULT_REPLAY_SAMPLES = 128
 _DEFAULT_CHECKS = 768
@@ -26,13 +26,19 @@ def default_steps(drawn: int) -> int:
     return max(_LEAST_DEFAULT_STEPS, _DEFAULT_CHECKS // max(1, drawn))
 
 
-class ReplayOrder(Record, frozen=True, kw_only=True):
-    """Names an audit by its request and its result, which every report of it has in common."""
+class ReplayOrder(Record, frozen=True, kw_only=True, omit_defaults=True):
+    """Names a report by its request and its result, which every copy of it has in common.
+
+    The trials at the positions `named` are replayed besides the `samples` that the nonce draws.
+    With `autocast`, the auditor allows for a precision that is coarser than the offered one.
+    """
 
     request_digest: Hex256
     result_digest: Hex256
     samples: Annotated[int, msgspec.Meta(ge=1, le=LIMITS.replay_samples)]
     steps: Annotated[int, msgspec.Meta(ge=2, le=LIMITS.calls)]
+    named: Annotated[tuple[Count, ...], msgspec.Meta(max_length=LIMITS.replay_samples)] = ()
+    autocast: Dtype | None = None
 
 
 class InspectionOrder(Record, frozen=True, kw_only=True):
@@ -56,9 +62,11 @@ class InspectionOrder(Record, frozen=True, kw_only=True):
             raise ValueError("only a diffusers pipeline can be inspected; these logs were imported")
 
     def seed(self, purpose: str) -> int:
+        """A seed for the enclave's own random numbers."""
         return int.from_bytes(self._random(purpose)[:4])
 
     def drawn_samples(self, positions: Iterable[int]) -> list[int]:
+        """Those of the positions that the nonce draws, in order."""
         shuffled = sorted(positions, key=lambda each: self._random(f"sample {each}"))
         return sorted(shuffled[: self.replay.samples if self.replay else 0])
 

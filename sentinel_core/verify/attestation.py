@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from sentinel_core.errors import VerificationError
-
 
 @dataclass(frozen=True, kw_only=True)
 class Attestation:
@@ -15,8 +13,3 @@ class Attestation:
     tcb_status: str | None = None
     advisories: tuple[str, ...] = ()
     platform: str | None = None
-
-
-def require_measurement(measurement: str, accepted: tuple[str, ...]) -> None:
-    if measurement not in accepted:
-        raise VerificationError(f"the enclave's measurement {measurement} is not in the policy")

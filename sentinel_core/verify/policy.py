@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -10,8 +11,8 @@ import msgspec
 import tomli_w
 
 from sentinel_core.documents.identity import Card, Identity, Name, Role
-from sentinel_core.encoding import Hex256, Record
-from sentinel_core.errors import InputError
+from sentinel_core.encoding import Hex256, Record, Time
+from sentinel_core.errors import InputError, VerificationError
 from sentinel_core.files import PathLike, read_text, write_atomically
 from sentinel_core.verify.consent_rules import ConsentRules
 
@@ -27,10 +28,13 @@ TcbStatus = Literal[
     "OutOfDate",
     "OutOfDateConfigurationNeeded",
 ]
+EnclaveRole = Literal["log", "inspection"]
 PlatformId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 
 
 class Party(Record, frozen=True):
+    """A trusted key, with the name that this policy gives it."""
+
     name: Name
     key: Hex256
 
@@ -39,14 +43,26 @@ class SimulatedRules(Record, frozen=True, kw_only=True):
     """Simulated evidence proves nothing, so pinning its measurement is optional."""
 
     measurements: tuple[Hex256, ...] = ()
+    inspection_measurements: tuple[Hex256, ...] = ()
 
 
 class SgxRules(Record, frozen=True, kw_only=True):
-    """Without `platforms`, any genuine SGX machine will do."""
+    """The builds of the log enclave and of the inspection enclave, and where they may run.
+
+    Without `platforms`, any genuine SGX machine will do.
+    """
 
     measurements: Annotated[tuple[Hex256, ...], msgspec.Meta(min_length=1)]
+    inspection_measurements: tuple[Hex256, ...] = ()
     tcb_statuses: Annotated[tuple[TcbStatus, ...], msgspec.Meta(min_length=1)] = ("UpToDate",)
     platforms: tuple[PlatformId, ...] = ()
+
+
+class Retired(Record, frozen=True):
+    """A build that is sent nothing `since` that time. Reports received before it still verify."""
+
+    measurement: Hex256
+    since: Time
 
 
 class Tls(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -65,6 +81,8 @@ class Tls(Record, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Policy(Record, frozen=True, kw_only=True):
+    """One party's policy file."""
+
     format: Literal["sentinel-policy/1"]
     role: Role
     enclave: str = DEFAULT_ADDRESS
@@ -75,18 +93,29 @@ class Policy(Record, frozen=True, kw_only=True):
     simulated: SimulatedRules | None = None
     consent: ConsentRules | None = None
     tls: Tls | None = None
+    retired: tuple[Retired, ...] = ()
 
     def __post_init__(self) -> None:
         # With both, a host could pick the weaker, or slip a forged baseline under real hardware.
         if (self.sgx is None) == (self.simulated is None):
             raise ValueError("it must accept either SGX measurements or simulation, and not both")
+        log, inspection = self._pinned
+        if both := set(log) & set(inspection):
+            raise ValueError(f"the measurement {min(both)} is listed for both enclaves")
+        # A mistyped one would leave the real build in service.
+        if unknown := {each.measurement for each in self.retired} - {*log, *inspection}:
+            raise ValueError(f"the retired measurement {min(unknown)} is not one that it lists")
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
+        return cls._parse(read_text(path), f"the policy {path}")
+
+    @classmethod
+    def _parse(cls, text: str, what: str) -> Self:
         try:
-            return cls._check(tomllib.loads(read_text(path)), f"the policy {path}")
+            return cls._check(tomllib.loads(text), what)
         except (ValueError, RecursionError) as error:
-            raise InputError(f"the policy {path} is not valid TOML: {error}") from None
+            raise InputError(f"{what} is not valid TOML: {error}") from None
 
     @classmethod
     def of(cls, home: PathLike, owner: Identity) -> Self:
@@ -106,11 +135,13 @@ class Policy(Record, frozen=True, kw_only=True):
         *,
         simulated: bool = False,
         measurements: Sequence[str] = (),
+        inspection_measurements: Sequence[str] = (),
         tcb_statuses: Sequence[str] = (),
         platforms: Sequence[str] = (),
         enclave: str = DEFAULT_ADDRESS,
         inspection_enclave: str | None = None,
         allow_inspection: bool = False,
+        allow_traffic_replay: bool = False,
         tls: Mapping[str, str] | None = None,
         overwrite: bool = False,
     ) -> Self:
@@ -128,9 +159,15 @@ class Policy(Record, frozen=True, kw_only=True):
             raise InputError(f"{path} exists; edit it, or pass --overwrite")
         if allow_inspection and role != "provider":
             raise InputError("only a provider can allow the inspection of its weights")
+        if allow_traffic_replay and not allow_inspection:
+            raise InputError("a replay of traffic is an inspection; allow inspections too")
         kinds = ConsentRules().kinds + (("inspect",) if allow_inspection else ())
         own = Identity.load(home, role).card
-        rules = {"measurements": list(measurements)}
+        consent = ConsentRules(kinds=kinds, replay_traffic=allow_traffic_replay)
+        rules = {
+            "measurements": list(measurements),
+            "inspection_measurements": list(inspection_measurements),
+        }
         if not simulated:
             rules["tcb_statuses"] = list(dict.fromkeys(["UpToDate", *tcb_statuses]))
             rules["platforms"] = list(platforms)
@@ -143,11 +180,11 @@ class Policy(Record, frozen=True, kw_only=True):
             f"{trusted[0].role}s": [Party(card.name, card.key) for card in trusted],
             "sgx": rules if measurements and not simulated else None,
             "simulated": rules if simulated else None,
-            "consent": ConsentRules(kinds=kinds) if role == "provider" else None,
+            "consent": consent if role == "provider" else None,
             "tls": tls,
         }
         policy = cls._check(msgspec.to_builtins(fields), "the policy")
-        table = {k: v for k, v in msgspec.to_builtins(policy).items() if v is not None}
+        table = {k: v for k, v in msgspec.to_builtins(policy).items() if v not in (None, ())}
         write_atomically(path, [tomli_w.dumps(table).encode()])
         return policy
 
@@ -162,6 +199,46 @@ class Policy(Record, frozen=True, kw_only=True):
     def inspection_address(self) -> str:
         return self.inspection_enclave or inspection_beside(self.enclave)
 
+    @property
+    def _pinned(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        rules = self.sgx or self.simulated
+        assert rules
+        return rules.measurements, rules.inspection_measurements
+
+    def require_measurement(self, measurement: str, role: EnclaveRole, at: datetime) -> None:
+        """Raises VerificationError unless this build may do this enclave's work at that time."""
+        log, inspection = self._pinned
+        # Policies from before there were roles have one list for both enclaves.
+        accepted = (inspection or log) if role == "inspection" else log
+        if measurement in inspection and role == "log":
+            raise VerificationError(
+                f"the measurement {measurement} is in the policy for the inspection enclave, and "
+                "this is the log enclave's work"
+            )
+        if accepted and measurement not in accepted:
+            key = "measurements" if role == "log" else "inspection_measurements"
+            raise VerificationError(
+                f"the enclave's measurement {measurement} is not in the policy's `{key}`"
+            )
+        for each in self.retired:
+            if each.measurement == measurement and at >= each.since:
+                raise VerificationError(
+                    f"the measurement {measurement} was retired on {each.since:%Y-%m-%d %H:%M %Z}. "
+                    "Only reports that your side received before then still verify"
+                )
+
+    @classmethod
+    def retire(cls, path: PathLike, measurement: str) -> Retired:
+        """Retires a build as of now. It appends to the file, so that its comments stay."""
+        for each in cls.load(path).retired:
+            if each.measurement == measurement:
+                return each
+        retired = Retired(measurement, datetime.now(UTC))
+        text = f"{read_text(path)}\n[[retired]]\n{tomli_w.dumps(msgspec.structs.asdict(retired))}"
+        cls._parse(text, f"with that build retired, the policy {path}")
+        write_atomically(Path(path), [text.encode()])
+        return retired
+
     def names(self, role: Role) -> dict[str, str]:
         """The trusted keys of a role, each with the name that this policy gives it."""
         parties = self.auditors if role == "auditor" else self.providers
@@ -174,4 +251,5 @@ def inspection_beside(address: str) -> str:
 
 
 def policy_path(home: PathLike, role: Role) -> Path:
+    """Where a home keeps this role's policy."""
     return Path(home, f"{role}-policy.toml")

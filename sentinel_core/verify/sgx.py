@@ -4,7 +4,7 @@ from datetime import datetime
 
 from sentinel_core.documents.evidence import SgxEvidence, report_data
 from sentinel_core.errors import VerificationError
-from sentinel_core.verify.attestation import Attestation, require_measurement
+from sentinel_core.verify.attestation import Attestation
 from sentinel_core.verify.policy import Policy
 
 
@@ -19,7 +19,6 @@ def verify_sgx(evidence: SgxEvidence, policy: Policy, at: datetime) -> Attestati
     from sentinel_core.verify.quotes import verify_quote
 
     quote = verify_quote(evidence.quote, evidence.collateral, at)
-    require_measurement(quote.measurement, rules.measurements)
     if quote.tcb_status not in rules.tcb_statuses:
         raise VerificationError(
             f"the platform's TCB status is {quote.tcb_status} (advisories: "

@@ -2,19 +2,16 @@
 
 from sentinel_core.documents.evidence import SimulatedEvidence
 from sentinel_core.errors import VerificationError
-from sentinel_core.verify.attestation import Attestation, require_measurement
+from sentinel_core.verify.attestation import Attestation
 from sentinel_core.verify.policy import Policy
 
 
 def verify_simulated(evidence: SimulatedEvidence, policy: Policy) -> Attestation:
     """What the claim says, if the policy accepts simulation."""
-    rules = policy.simulated
-    if rules is None:
+    if policy.simulated is None:
         raise VerificationError(
             "the enclave is simulated, and the policy accepts only SGX hardware"
         )
-    if rules.measurements:
-        require_measurement(evidence.measurement, rules.measurements)
     return Attestation(
         enclave_key=evidence.enclave_key, measurement=evidence.measurement, simulated=True
     )

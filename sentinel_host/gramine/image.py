@@ -71,7 +71,8 @@ class Image:
     def policy_lines(self) -> list[str]:
         """The lines with which a policy pins this build."""
         table = "[simulated]" if self.simulated else "[sgx]"
-        return [table, f'measurements = ["{self.measurement}"]']
+        key = "inspection_measurements" if self.inspection else "measurements"
+        return [table, f'{key} = ["{self.measurement}"]']
 
     def require_intact(self) -> None:
         """Checks the files against the manifest. The measurement covers only their hashes."""

@@ -17,6 +17,7 @@ from sentinel_core.client.transport import GrpcTransport
 from sentinel_core.errors import RefusedError
 from sentinel_core.limits import LIMITS
 from sentinel_core.v1 import enclave_pb2 as wire
+from sentinel_core.verify.policy import inspection_beside
 from sentinel_host.log import EnclaveLog
 from sentinel_host.metrics import Metrics
 from tests.support.streams import Held, greeted, until, until_closed
@@ -85,6 +86,14 @@ def test_a_series_exists_before_its_first_event(tmp_path):
     assert samples["sentinel_streams_total", "busy", "exchange", "tenant"] == 0
     assert samples["sentinel_streams_total", "collect", "refused", "stranger"] == 0
     assert samples["sentinel_received_bytes_total", "stranger"] == 0
+
+
+@pytest.mark.parametrize(
+    ("address", "host"),
+    [("enclave.example", "enclave.example"), ("10.0.0.1:443", "10.0.0.1"), ("[::1]", "[::1]")],
+)
+def test_the_inspection_enclave_is_on_the_same_host_with_or_without_a_port(address, host):
+    assert inspection_beside(address) == f"{host}:50052"
 
 
 def test_the_pods_join_a_group_for_the_sgx_device():

@@ -176,3 +176,58 @@ def test_a_quote_from_real_hardware_verifies_under_intels_root():
 def test_real_quotes_are_refused_for_the_right_cause(name, time, cause):
     with pytest.raises(VerificationError, match=cause):
         verify_quote(*sample(name), datetime.fromtimestamp(time, UTC))
+
+
+def test_a_build_is_accepted_for_its_own_enclave_only(vendor):
+    evidence, now = evidence_of(vendor), datetime.now(UTC)
+    for own, other in (("log", "inspection"), ("inspection", "log")):
+        pins = {own: (MEASUREMENT,), other: (OTHER,)}
+        rules = SgxRules(measurements=pins["log"], inspection_measurements=pins["inspection"])
+        assert verify_evidence(evidence, policy_of(sgx=rules), now, own).measurement == MEASUREMENT
+        with pytest.raises(VerificationError, match="inspection"):
+            verify_evidence(evidence, policy_of(sgx=rules), now, other)
+    with pytest.raises(ValueError, match="both enclaves"):
+        policy_of(sgx=SgxRules(measurements=(KEY,), inspection_measurements=(KEY,)))
+
+
+def test_the_inspection_enclave_gets_no_logs_and_signs_no_audit(world):
+    world.describe()
+    report = world.provider.submit(world.calibration()).path
+    pinned = f'inspection_measurements = ["{world.wire.enclave.evidence.measurement}"]'
+    request = world.auditor.receive() and world.challenge()
+    for role in ("provider", "auditor"):
+        world.edit_policy(role, "inspection_measurements = []", pinned)
+    with pytest.raises(VerificationError, match="for the inspection enclave"):
+        world.auditor.verify(report)
+    world.wire.sent.clear()
+    with pytest.raises(VerificationError, match="for the inspection enclave"):
+        world.provider.submit(request)
+    assert [frame.WhichOneof("step") for frame in world.wire.sent] == ["hello"]
+
+
+def test_a_retired_build_verifies_old_reports_and_gets_no_new_logs(world, pin, sentinel):
+    build = world.wire.enclave.evidence.measurement
+    pin(build, simulated=True)
+    world.describe()
+    world.calibrate()
+    (old,) = (world.folder / "auditor" / "reports").iterdir()
+    answered, unanswered = world.challenge(), world.challenge(seed=5)
+    late = world.provider.submit(answered).path
+    for role in ("provider", "auditor"):
+        path, home = world.policy_file(role), ["--home", world.folder / role]
+        path.write_text(f"# A comment.\n{path.read_text()}")
+        assert "not one that it lists" in sentinel("policy", "retire", OTHER, *home)[1]["message"]
+        first, again = (sentinel("policy", "retire", build, *home) for _ in range(2))
+        assert (first[0], first) == (0, again)
+        assert path.read_text().startswith("# A comment.")
+    world.connect(world.wire)
+
+    assert world.auditor.verify(old).report.measurement == build
+    # Only the auditor's own receipt can show that a report is older than the retirement.
+    with pytest.raises(VerificationError, match="was retired"):
+        world.auditor.verify(late)
+    assert world.provider.submit(answered).path == late
+    world.wire.sent.clear()
+    with pytest.raises(VerificationError, match="was retired"):
+        world.provider.submit(unanswered)
+    assert [frame.WhichOneof("step") for frame in world.wire.sent] == ["hello"]

@@ -44,7 +44,10 @@ def test_the_upload_ends_before_the_work_starts_and_one_thread_does_all_work(wor
 def test_weights_or_logs_that_would_not_fit_the_build_are_refused(world, monkeypatch):
     report = world.audit(None, samples=3)
     weights = sum(each.nbytes for each in world.model.unet.state_dict().values())
-    for room, what in [(weights - 1, "the weights take"), (weights + 1, "logs to replay take")]:
+    for room, what in [
+        (weights - 1, "the weights take"),
+        (weights + 1, "logs to replay take more"),
+    ]:
         monkeypatch.setattr("inspection_enclave.handler.room_in_bytes", lambda room=room: room)
         with pytest.raises(RefusedError, match=what):
             world.replay(report)

@@ -17,6 +17,7 @@ from provider_client.diffusion.loading import load_pipeline
 from provider_client.diffusion.model import Model
 from provider_client.requests.selection import LogSelection
 from provider_client.spool.store import Entry, Spool
+from sentinel_core.documents.inspection import InspectionOrder
 from sentinel_core.documents.request import Trial
 from sentinel_core.errors import ConsentError, InputError
 from sentinel_core.logs.log import Log
@@ -110,8 +111,35 @@ def test_honest_logs_pass_and_the_report_counts_the_checks(world):
     replayed = verified.inspection.replayed
     assert (verified.inspection.verdict, verified.inspection.scan) == ("clean", None)
     assert (replayed.drawn, replayed.matched, replayed.checks) == (3, 3, 6)
-    assert replayed.escape_chance == pytest.approx(1 / 4)
+    assert replayed.escape_chance == replayed.escape_chance_single == pytest.approx(1 / 4)
+    assert replayed.precision == "float32"
     assert replayed.escape_chance < replayed.escape_chance_one_step < 1
+
+
+def test_a_named_trial_is_replayed_whatever_the_nonce_draws(world, pipe, monkeypatch):
+    def the_last_forged(profile, trials):
+        return logs_from(pipe, profile, [*trials[:-1], Trial("a bag", trials[-1].seed)])
+
+    report = world.audit(PROMPTS, the_last_forged)
+    monkeypatch.setattr(InspectionOrder, "drawn_samples", lambda *_: [0])
+    missed, named = (
+        world.replay(report, samples=1, steps=2, trials=trials).verified.inspection
+        for trials in ([], [3])
+    )
+    assert (missed.verdict, missed.replayed.escape_chance_single) == ("clean", 0.75)
+    assert (named.replayed.matched, named.replayed.mismatched) == (1, 1)
+    with pytest.raises(InputError, match="no trial 4"):
+        world.replay(report, trials=[4])
+
+
+def test_users_prompts_are_replayed_only_with_a_consent_of_their_own(world):
+    world.call = SAMPLING
+    traffic, challenge = world.audit_calls({"prompt": PROMPTS[0]}), world.audit(PROMPTS[:1])
+    world.edit_policy("provider", "replay_traffic = true", "")
+    with pytest.raises(ConsentError, match="replay_traffic"):
+        world.replay(traffic)
+    assert world.inspection_wire.sent == []
+    assert world.replay(challenge, steps=2).verified.inspection.verdict == "clean"
 
 
 def test_a_scan_of_a_decoy_profile_does_not_stand_for_the_audited_one(world):

@@ -14,13 +14,16 @@ from provider_client.diffusion import shipping
 from provider_client.diffusion.shipping import SerialisedModel
 from sentinel_core.client.scan_references import ReferenceFile
 from sentinel_core.crypto.cipher import Reader, framed
+from sentinel_core.documents.model import ModelParts
 from sentinel_core.documents.scan import Classifier, Reference, Spread
 from sentinel_core.encoding import encode, sha256
 from sentinel_core.errors import ConsentError, InputError, RefusedError, VerificationError
 from sentinel_core.limits import LIMITS
 from sentinel_core.v1.inspection_pb2 import Blob
 from sentinel_diffusion.contents import config_of, digest_of, network_digest, tensors_of
-from sentinel_diffusion.digest import components_digest, model_digest
+from sentinel_diffusion.digest import Snapshot, components_digest, model_digest
+from sentinel_diffusion.identity.adapter import Adapter
+from tests.models.samples import write_lora
 from tests.support import pipelines
 from tests.support.inspection import InspectionWorld
 
@@ -167,13 +170,31 @@ def test_each_enclave_refuses_the_others_work_before_any_data(world):
     assert not any(frame.chunk for frame in world.wire.sent + world.inspection_wire.sent)
 
 
-def test_a_lora_or_fused_projections_are_refused_before_anything_is_sent():
-    from peft import LoraConfig
-
+@pytest.fixture
+def adapted(tmp_path):
     pipe = pipelines.tiny_sd()
-    pipe.vae.fuse_qkv_projections()
-    with pytest.raises(InputError, match="without fused projections"):
-        SerialisedModel(pipe.components)
-    pipe.unet.add_adapter(LoraConfig(r=1, target_modules=["to_q"]))
-    with pytest.raises(InputError, match="fuse and unload"):
-        SerialisedModel(pipe.components)
+    write_lora(pipe, tmp_path / "lora.safetensors")
+    pipe.load_lora_weights(tmp_path / "lora.safetensors")
+    return pipe
+
+
+def test_a_lora_arrives_beside_its_base_unless_it_is_fused(adapted):
+    adapted.vae.fuse_qkv_projections()
+    model = received(SerialisedModel(adapted.components).plaintext(), model_digest(adapted))
+    assert components_digest(model.components) == model_digest(adapted)
+    adapted.fuse_lora()
+    with pytest.raises(InputError, match="unfuse it"):
+        SerialisedModel(adapted.components)
+
+
+@pytest.mark.parametrize(
+    ("key", "shape", "cause"),
+    [("unet/spare", (1,), "fit no layer"), ("unet/x.lora_A.weight", (10**9, 0), "rank above")],
+)
+def test_a_lora_holds_nothing_but_its_layers(adapted, key, shape, cause):
+    snapshot, packed = Snapshot(adapted.components), SerialisedModel(adapted.components)
+    (lora,) = snapshot.loras
+    packed._adapters = [Adapter(lora.description, {**lora.tensors, key: torch.zeros(shape)})]
+    digest = ModelParts(snapshot.parts.base, (packed._adapters[0].digest,)).digest
+    with pytest.raises(InputError, match=cause):
+        received(packed.plaintext(), digest)

@@ -11,6 +11,7 @@ from inspection_enclave.handler import InspectionHandler
 from provider_client import Provider, capture
 from provider_client.diffusion.model import Model
 from provider_client.spool.store import Entry
+from sentinel_core.documents.signing import Signed
 from sentinel_core.verify.policy import Policy
 from sentinel_testbed.prompts import clean_prompts
 from tests.support.world import Wire, World
@@ -25,6 +26,7 @@ class InspectionWorld(World):
             self.cards[1:],
             simulated=True,
             allow_inspection=True,
+            allow_traffic_replay=True,
             overwrite=True,
         )
         runtime, keys = native_runtime(folder / "inspection"), [card.key for card in self.cards]
@@ -50,12 +52,12 @@ class InspectionWorld(World):
         """`forge` gets the request's profile and trials, and gives the logs to submit."""
         issued = self.auditor.request_challenge(self.offer, prompts, samples=samples, seed=2)
         if forge:
-            _, selection = self.provider._open(issued.path)
+            digest = Signed.load(issued.path).digest
             profile, trials = issued.request.profiles[0], issued.request.trials
             honest = dict(Model(self.model).generate(profile, trials, profile.calls))
             for position, log in enumerate(forge(profile, trials)):
                 entry = Entry(honest[position].label, dataclasses.replace(log, condition=None))
-                self.provider.spool.write(selection.trial_path(position), entry)
+                self.provider.spool.write(self.provider.spool.request_path(digest, position), entry)
         return self.provider.run(issued.path, self.model).path
 
     def audit_calls(self, *calls):
