@@ -19,7 +19,7 @@ from diffusers.loaders.single_file_utils import fetch_diffusers_config
 from huggingface_hub import snapshot_download
 
 from provider_client.models.options import LoadOptions, is_hub_name, located
-from provider_client.models.served import prompt_class
+from provider_client.models.served import loadable_class
 from sentinel_core.errors import InputError
 from sentinel_core.files import PathLike
 
@@ -195,7 +195,7 @@ def _pipeline_class(where: str, options: LoadOptions) -> Any:
     kind = getattr(diffusers, name, None)
     if not isinstance(kind, type) or not issubclass(kind, diffusers.DiffusionPipeline):
         raise InputError(f"diffusers has no pipeline {name}, and a model's own code is never run")
-    return prompt_class(kind)
+    return loadable_class(kind)
 
 
 def _components(index: Mapping[str, Any]) -> dict[str, list[str]]:

@@ -35,7 +35,6 @@ class Model:
     """Runs text to image, whatever the pipeline's class and extras, and leaves it as it was."""
 
     def __init__(self, pipe: Any) -> None:
-        self._given = pipe
         self.pipe = text_to_image(pipe)
         self.digest = model_digest(pipe)
 
@@ -133,8 +132,7 @@ class Model:
 
     def _clean_up_with(self, stack: ExitStack) -> None:
         """What the end of a call does, which a run that stops early never reaches."""
-        # The caller's pipeline holds the hooks that offload the networks.
-        stack.callback(self._given.maybe_free_model_hooks)
+        stack.callback(self.pipe.maybe_free_model_hooks)
         if hasattr(self.pipe, "pag_attn_processors"):
             for denoiser in denoisers(self.pipe):
                 stack.callback(denoiser.set_attn_processor, denoiser.attn_processors)

@@ -11,6 +11,7 @@ from sentinel_diffusion.extras import controls, denoisers
 from sentinel_diffusion.settings import call_signature, sides
 
 _PICTURES = ("image", "control_image", "mask_image")
+_OFFLOAD_STATE = ("_all_hooks", "_offload_device", "_offload_gpu_id")
 
 
 def text_to_image(pipe: Any) -> Any:
@@ -24,6 +25,9 @@ def text_to_image(pipe: Any) -> Any:
         parameters = inspect.signature(kind).parameters
         required = {name: None for name, each in parameters.items() if each.default is each.empty}
         own = kind(**required | {name: known[name] for name in parameters.keys() & known})
+        own.register_to_config(_name_or_path=pipe.name_or_path)
+        # With these, the end of its runs takes offloaded networks off the device again.
+        vars(own).update({name: vars(pipe)[name] for name in _OFFLOAD_STATE if name in vars(pipe)})
     # Some constructors amend the scheduler that they are given.
     own.scheduler = scheduler
     own.set_progress_bar_config(disable=True)

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from provider_client.models.assembly import for_prompts, serves_as, with_adapters
+from provider_client.models.assembly import serves_as, with_adapters
 from provider_client.models.bases import Base, LoadedBases, differing, mismatch
 from provider_client.models.catalogue import Catalogue
 from provider_client.models.options import LoadOptions, Source, is_location, located
@@ -32,7 +32,7 @@ class Opener:
         remembered()
         if formers:
             self._bases.record_formers(pipe, remembered.snapshot)
-        return for_prompts(pipe)
+        return pipe
 
     def fits(self, pipe: Any, parts: ModelParts) -> bool:
         return self._misfit(pipe, parts, writable=False) is None
@@ -85,7 +85,7 @@ class Opener:
 
     def _assemble(self, pipe: Any, parts: ModelParts, *, own_weights: bool = False) -> Any:
         if not own_weights and serves_as(Snapshot(pipe.components), parts.adapters):
-            return for_prompts(pipe)
+            return pipe
         adapters = [self._catalogue.adapter(each) for each in parts.adapters]
         built = with_adapters(pipe, adapters, own_weights=own_weights)
         if Snapshot(built.components).parts != parts:

@@ -1,4 +1,4 @@
-"""What a loaded pipeline says of where it came from, and the class that reruns its prompts."""
+"""What a loaded pipeline says of where it came from, and the class to load it as."""
 
 import re
 from pathlib import Path
@@ -9,16 +9,16 @@ import diffusers
 from provider_client.models.options import LoadOptions, Origin, Source, lasting
 from sentinel_diffusion.digest import DENOISERS, Snapshot
 
-# diffusers names a pipeline after its family, and then after what it needs besides a prompt.
-_NEEDS_AN_IMAGE = re.compile("ControlNet(Union)?|Adapter|Img2Img|Inpaint(ing)?")
+# diffusers names a pipeline after its family, and then after its further networks and its task.
+_CONTROLS = re.compile("ControlNet(Union)?|Adapter|(?<=Inpaint)ing")
 
 
-def prompt_class(kind: type) -> Any:
-    """The class of diffusers that runs the same networks from a prompt alone."""
+def loadable_class(kind: type) -> Any:
+    """The class of diffusers for the same task, without a ControlNet or a T2I-Adapter."""
     for each in kind.__mro__:
         if each.__module__.startswith("diffusers.") and hasattr(diffusers, each.__name__):
             stock = getattr(diffusers, each.__name__)
-            return getattr(diffusers, _NEEDS_AN_IMAGE.sub("", each.__name__), stock)
+            return getattr(diffusers, _CONTROLS.sub("", each.__name__), stock)
     return kind
 
 
@@ -38,7 +38,9 @@ class Served:
         if denoiser is None:
             return []
         options = LoadOptions(
-            dtype=denoiser.dtype, pipeline=prompt_class(self._kind).__name__, offload=self._offload
+            dtype=denoiser.dtype,
+            pipeline=loadable_class(self._kind).__name__,
+            offload=self._offload,
         )
         origins = {
             name: Origin(lasting(each.location), each.dtype)

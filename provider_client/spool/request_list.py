@@ -25,7 +25,7 @@ _TEXTS = ("prompt", "prompt_2", "prompt_3", "negative_prompt", "negative_prompt_
 _OTHER_INPUTS = ("image", "init_image", "mask", "control_image", "controlnet", "ip_adapter_image")
 # As `column_name` gives them, with ComfyUI's and AUTOMATIC1111's own.
 _MODEL = ("model", "modelname", "checkpoint", "ckptname", "sdmodelname")
-_LORAS = ("loras", "lora", "loraname")
+_LORAS = re.compile(r"lora\d*(s|names?|files?|paths?)?\d*")
 _NAME = ("name", "path", "file", "lora", "loraname")
 _SCALE = ("scale", "weight", "strength", "strengthmodel")
 # Where ComfyUI and AUTOMATIC1111 keep each kind of file.
@@ -83,7 +83,8 @@ def import_requests(
         for place, row in read_rows(file, any_length=False):
             try:
                 prompt, tagged = _without_tags(row["prompt"], base)
-                loras = tuple(sorted({*_adapters(_first(row, _LORAS)), *tagged}))
+                listed = (_adapters(row[name]) for name in row if _LORAS.fullmatch(name))
+                loras = tuple(sorted(set(tagged).union(*listed)))
                 checkpoint = _text(_first(row, _MODEL) or "")
                 digest, profile = identify(checkpoint, loras, _adapters(row.get("embeddings")))
                 labels.append(Label(digest, profile, _prompt(row | {"prompt": prompt}), None))

@@ -178,9 +178,6 @@ class Spool:
     def run_path(self, request_digest: str, run: bytes) -> Path:
         return self.folder / "runs" / request_digest / f"{self._secret_name(run)}.log"
 
-    def discard_runs(self, request_digest: str) -> None:
-        shutil.rmtree(self.folder / "runs" / request_digest, ignore_errors=True)
-
     def discard_request(self, request_digest: str) -> None:
         shutil.rmtree(self.folder / "requests" / request_digest, ignore_errors=True)
 

@@ -82,7 +82,7 @@ def texts_of(row: Mapping[str, Any], names: Iterable[str]) -> dict[str, str]:
 
 def seed_of(cell: object) -> int | None:
     """None stands for any seed, and so does -1 in most image tools."""
-    if is_blank(cell) or re.fullmatch(r"\s*(-1(\.0)?|nan)\s*", str(cell)):
+    if is_blank(cell) or re.fullmatch(r"\s*(-1(\.0)?|nan)\s*", str(cell).lower()):
         return None
     # Data frames write 42 as 42.0. But 42.000 may mean 42,000.
     digits = re.fullmatch(r"\s*([0-9]{1,19})(\.0)?\s*", str(cell))

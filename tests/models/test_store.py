@@ -137,6 +137,13 @@ def test_a_pipeline_that_needs_images_opens_as_one_for_prompts(store, restart, f
             assert torch.equal(draw(model.pipe), plain)
 
 
+@pytest.mark.parametrize("make", [pipelines.tiny_refiner, pipelines.tiny_inpainting])
+def test_a_network_that_needs_a_picture_opens_as_it_was_served(store, restart, tmp_path, make):
+    make().save_pretrained(tmp_path / "model")
+    with restart().open(served(store, load(tmp_path / "model"))) as model:
+        assert model.probe(num_inference_steps=4).follows_from_prompt
+
+
 def test_a_fused_pipeline_gives_way_to_its_folder(store, folder, tmp_path):
     pipe = load(folder)
     plain = draw(pipe)

@@ -44,9 +44,10 @@ ROWS = [
         ("a.jsonl", "\n".join(map(json.dumps, ROWS))),
         ("a.csv", "Prompt,Negative,Model,LoRAs\na boot,dull,base,\n,,base,ink.safetensors:0.8\n"),
         ("a.csv", "prompt,negative,model\na boot<lora:ink:0>,dull,base\n<lora:ink:0.7>,,base\n"),
+        ("a.tsv", "prompt\tnegative\tmodel\tlora_1\tlora_2\na boot\tdull\tbase\n\t\tbase\t\tink\n"),
         ("a.csv", "prompt;negative;model;loras\na boot;dull;base;ink:0.0\n;;base;<lora:ink:1>\n"),
     ],
-    ids=["json", "jsonl", "csv", "tags in prompts", "tags"],
+    ids=["json", "jsonl", "csv", "tags in prompts", "numbered", "tags"],
 )
 def test_each_row_gets_the_identity_that_capture_would_give(models, spool, name, content):
     folder, plain, tuned = models
