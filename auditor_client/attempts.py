@@ -23,10 +23,11 @@ def contradicts(one: Report, other: Report) -> bool:
 
 def supersedes(later: Report, audit: Report) -> bool:
     """Whether a confirmation has settled everything that this audit checked."""
-    if later.kind != "confirm" or audit.kind == "confirm":
+    settled, checked = later.result, audit.result
+    if not (isinstance(settled, Audit) and isinstance(checked, Audit)):
         return False
-    assert isinstance(later.result, Audit) and isinstance(audit.result, Audit)
-    return _digests(audit.result).items() <= _digests(later.result).items()
+    is_next = later.kind == "confirm" != audit.kind
+    return is_next and _digests(checked).items() <= _digests(settled).items()
 
 
 def _digests(audit: Audit) -> dict[tuple[str, str], str]:

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -45,6 +45,7 @@ from sentinel_core.encoding import encode
 from sentinel_core.errors import InputError, SentinelError, TransportError, VerificationError
 from sentinel_core.files import PathLike, write_atomically
 from sentinel_core.limits import LIMITS, MIB
+from sentinel_core.logs.profile import Dtype
 from sentinel_core.verify.policy import Policy
 from sentinel_core.verify.report import VerifiedReport, accept_bundle, verify_bundle
 
@@ -271,12 +272,16 @@ class Auditor:
         reference: PathLike | None = None,
         samples: int = DEFAULT_REPLAY_SAMPLES,
         steps: int | None = None,
+        trials: Sequence[int] = (),
+        autocast: Dtype | None = None,
         profile: int | None = None,
         days: float = DEFAULT_DAYS,
     ) -> Issued:
         """Asks for a scan of the weights and, with a `report`, for a replay of its logs.
 
-        `replay` takes the latest audit of the offered weights as that report.
+        `replay` takes the latest audit of the offered weights as that report. The `trials` at
+        these positions are replayed for certain. `autocast` is a precision that the provider
+        says it computes in, if that is coarser than the offered one.
         Beside a replay, the default is to scan with the audit's commonest profile, unless that
         has been done.
         `reference` is a file of statistics from benign models, in place of the shipped ones.
@@ -285,10 +290,14 @@ class Auditor:
         if replay and report is None:
             report = latest_audit(self, offer)
         found = self.verify(report) if report else None
-        order = found and plan_replay(found, offered, samples, steps)
+        if not found and (trials or autocast):
+            raise InputError("trials and autocast are for a replay, so give a report too")
+        order = found and plan_replay(
+            found, offered, samples=samples, steps=steps, trials=trials, autocast=autocast
+        )
         if found and not profile:
             # An offer's first profile could be one that is never served.
-            chosen = replayable_profiles(found)[0]
+            chosen = replayable_profiles(found, offered)[0]
         else:
             chosen = chosen_profile(offered, profile or 1)
         if scan is None:

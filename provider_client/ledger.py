@@ -13,7 +13,7 @@ from sentinel_core.crypto import cipher
 from sentinel_core.documents.bundle import Bundle
 from sentinel_core.documents.identity import Identity
 from sentinel_core.documents.model import Parent
-from sentinel_core.documents.report import Audit, Inspection, calls_for_repair
+from sentinel_core.documents.report import Audit, calls_for_repair
 from sentinel_core.documents.request import Offer, Target
 from sentinel_core.documents.scan import ReversedTrigger
 from sentinel_core.encoding import Count, Record, decode, encode, sha256
@@ -232,12 +232,11 @@ class ProviderLedger:
             if isinstance(result, Audit):
                 drifted = [(t.baseline,) for t in result.count_tests if t.outcome == "drift"]
                 connection.executemany("UPDATE baselines SET drifted = 1 WHERE id = ?", drifted)
-            if isinstance(result, Inspection) and result.reason == "replay_mismatch":
+            replay = request.inspection.replay if request.inspection else None
+            if replay and verified.inspection.reason == "replay_mismatch":
                 # The auditor no longer uses what a disproved request made, and needs another.
-                assert request.inspection and request.inspection.replay
                 connection.execute(
-                    "UPDATE baselines SET drifted = 1 WHERE request = ?",
-                    (request.inspection.replay.request_digest,),
+                    "UPDATE baselines SET drifted = 1 WHERE request = ?", (replay.request_digest,)
                 )
 
     def _insert_baseline(
@@ -288,8 +287,8 @@ class ProviderLedger:
         with self._database.transaction() as connection:
             connection.execute("PRAGMA secure_delete = ON")
             connection.execute(
-                "UPDATE answers SET encrypted_flagged = ?, prompts_since = iif(?, prompts_since, NULL)"
-                " WHERE request = ?",
+                """UPDATE answers SET encrypted_flagged = ?,
+                prompts_since = iif(?, prompts_since, NULL) WHERE request = ?""",
                 (encrypted, bool(flagged), digest),
             )
 

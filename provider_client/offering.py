@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 
+from provider_client.models.catalogue import Catalogue
 from provider_client.models.options import LoadOptions, is_location
 from provider_client.models.store import ModelStore
 from provider_client.spool.store import Spool
@@ -53,7 +54,11 @@ def parent_options(options: LoadOptions, model: "Model", parent: Any) -> LoadOpt
 
 def served_dtype(spool: Spool) -> str:
     """The precision is part of the model digest, so an offer must have that of the traffic."""
+    catalogue = Catalogue(spool.home)
     for label in map(spool.label, reversed(spool.traffic()[-_RECENT_TRAFFIC:])):
+        if label and (parts := catalogue.parts(label.model_digest)):
+            # A request list has no tensors, and autocast logs another precision than the weights'.
+            return catalogue.base(parts.base).dtype
         if label:
             return label.profile.dtype if label.profile.sampler else "float32"
     return "float32"

@@ -102,6 +102,7 @@ def _audit(verified: VerifiedReport) -> tuple[dict[str, Any], list[str]]:
     # The statuses that are withheld are known to be clean only if the verdict is.
     withheld = 0 if result.verdict == "clean" else statuses["checked"]
     clean = len(checked) - statuses["flagged"] - withheld
+    others = f"{withheld} checked" if withheld else f"{clean} clean"
     fields = {
         "verdict": result.verdict,
         "reason": result.reason,
@@ -122,7 +123,7 @@ def _audit(verified: VerifiedReport) -> tuple[dict[str, Any], list[str]]:
     }
     lines = [
         f"{result.verdict.upper()} ({meaning(result)})",
-        f"  {f'{withheld} checked' if withheld else f'{clean} clean'}, {statuses['flagged']} flagged, "
+        f"  {others}, {statuses['flagged']} flagged, "
         f"{statuses['unchecked']} unchecked; coverage {result.coverage:.1%}",
         *(f"  {count} unchecked: {why.replace('_', ' ')}" for why, count in unchecked.items()),
         *(

@@ -53,11 +53,6 @@ def calibration_targets(
         }
         if traits.uses_encoder and profile and profile.sampler and profile.sampler.takes_prompt:
             settings["encoder"] = offer.encoder
-            if offer.encoder is None and not offer.parent:
-                logger.warning(
-                    "the offer has neither a parent nor a prompt encoder, so this baseline will "
-                    "not see a backdoor that only draws another picture than was asked for"
-                )
         return {"profile": profile, "detector": settings | more, "model": model}
 
     if not DETECTORS[name].uses_parent:

@@ -22,7 +22,7 @@ from sentinel_core.documents.request import Finding, Request, Suspicion
 from sentinel_core.encoding import sha256
 from sentinel_core.errors import InputError, VerificationError
 from sentinel_core.logs.log import log_digest, read_log
-from sentinel_core.logs.prompt import SALT_BYTES, commitment
+from sentinel_core.logs.prompt import SALT_BYTES, commitment, prompt_embeddings
 from sentinel_core.logs.runs import UNSALTED, runs_digest
 from sentinel_core.v1 import log_pb2
 
@@ -164,9 +164,14 @@ class _Examiner:
             found = self._rule(scorer_for(model, scorer, self._scorers), header, simpler.runs)
             if found and found.outcome == "confirmed":
                 faulty.append(model)
-        if not (models and examined and examined.outcome == "confirmed"):
+        if examined is None or examined.outcome != "confirmed":
             return examined
-        return dataclasses.replace(examined, fault=faulty[0] if faulty else scorer.model)
+        fault = faulty[0] if faulty else scorer.model
+        declared = scorer_for(fault, scorer, self._scorers).baseline.header.trigger_words
+        if declared and prompt_embeddings(scorer.rerun_prompt(header.prompt)):
+            # A declared word cannot be taken out of an embedding, so it may be what was found.
+            return dataclasses.replace(examined, outcome="unresolved")
+        return dataclasses.replace(examined, fault=fault if models else None)
 
     def _rule(
         self, scorer: Scorer, header: log_pb2.Reopened, runs: Sequence[int]

@@ -116,7 +116,9 @@ class LogRequestHandler(Context):
                 if request.kind != "calibrate":
                     answer = self._submit(plan)
                     if request.period and answer.verified.audit.coverage >= request.min_coverage:
-                        self.spool.mark_audited(request.period, request.auditor, planner.due)
+                        unfit = set(plan.blocks[-1].paths).difference(_sent_traffic(plan))
+                        done = [path for path in planner.due if path not in unfit]
+                        self.spool.mark_audited(request.period, request.auditor, done)
                     return answer
                 with exclusively(self.home, "calibration"):
                     # Another calibration may have taken the last allowed baseline meanwhile.
@@ -201,6 +203,9 @@ class LogRequestHandler(Context):
 
         runs = self._confirmation_runs(subjects, len(audit.samples), audit.added)
         runs.prepare(partial(self.progress, "Confirming flags"), enough)
+        if at_hand != set(indices) and not runs.has_confirmed:
+            # An audit has one confirmation, so that must wait for the other models.
+            return answer
         confirmation, _ = self._exchange(runs.plaintext(), Declaration(), earlier=verified)
         return self._store(confirmation, answer.flagged)
 

@@ -165,7 +165,7 @@ def reaudit(
 def inspect(
     offer: OfferFile = None,
     report: Annotated[
-        Path | None, typer.Argument(help="A challenge or traffic report whose logs to replay.")
+        Path | None, typer.Argument(help="The report whose logs to replay.")
     ] = None,
     replay: Annotated[
         bool, typer.Option("--replay", help="Replay the latest audit of the offered weights.")
@@ -183,6 +183,13 @@ def inspect(
     samples: Annotated[int | None, typer.Option(help="Logs to replay. Default: 128.")] = None,
     steps: Annotated[
         int | None, typer.Option(help="To recompute in each. Default: 6 or more.")
+    ] = None,
+    trial: Annotated[
+        list[int] | None, typer.Option(help="Replay the trial with this sample number for certain.")
+    ] = None,
+    autocast: Annotated[
+        Literal["float16", "bfloat16"] | None,
+        typer.Option(help="Allow for the rounding of a provider who serves under autocast."),
     ] = None,
     profile: ProfileNumber = None,
     days: Days = None,
@@ -203,6 +210,8 @@ def inspect(
         method=method,
         rule=rule,
         reference=reference,
+        trials=trial or (),
+        autocast=autocast,
         profile=profile,
         **given_only(samples=samples, steps=steps, days=days),
     )
@@ -227,7 +236,7 @@ def _announce(issued: "Issued") -> Output:
     if order := request.inspection:
         parts = ["a scan of the weights"] if order.scan else []
         if order.replay:
-            parts.append(f"a replay of up to {order.replay.samples} logs")
+            parts.append(f"a replay of up to {order.replay.samples} logs and of every dismissed flag")
         covers = " and ".join(parts)
     if request.period:
         covers += f" of traffic until {request.period.until:%Y-%m-%d %H:%M %Z}"

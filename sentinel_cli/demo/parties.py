@@ -26,6 +26,7 @@ class CollectedReport:
     path: Path
     verified: VerifiedReport
     recovered: bool
+    as_provider_sees_it: VerifiedReport
 
 
 class Parties:
@@ -91,7 +92,9 @@ class Parties:
         with progress_bars() as progress:
             answer = self.provider.run(issued.path, model, progress=progress)
         (path,) = self.auditor.receive().reports
-        return CollectedReport(path, verify(path, self.policy), answer.recovered > 0)
+        return CollectedReport(
+            path, verify(path, self.policy), answer.recovered > 0, answer.verified
+        )
 
 
 def fresh_folder(out: Path | None) -> Path:

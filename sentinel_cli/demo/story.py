@@ -2,13 +2,14 @@
 
 import random
 from collections.abc import Sequence
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from provider_client import capture, detox_model
+from provider_client import capture, detox_model, digest_of_model
 from provider_client.diffusion.contact_sheet import save_contact_sheet
 from provider_client.diffusion.loading import load_pipeline
 from sentinel_cli.demo.parties import CollectedReport, Parties
@@ -44,12 +45,16 @@ class Story:
         parties, fields = self._parties, self._fields
         pipe = load_pipeline(str(shipped.BACKDOORED_MODEL), device="cpu")
         offer, _ = parties.provider.describe(
-            shipped.BACKDOORED_MODEL, encoder=shipped.CLEAN_MODEL, device="cpu", **_SAMPLING
+            shipped.BACKDOORED_MODEL,
+            parent=shipped.CLEAN_MODEL,
+            encoder=shipped.CLEAN_MODEL,
+            device="cpu",
+            **_SAMPLING,
         )
         baseline = self._calibrate(offer, pipe)
         self._lines.append(
-            f"- Calibration on {CALIBRATION} prompts, short profile: {baseline.false_alarms} of "
-            f"{baseline.held_out} held-out samples were false alarms."
+            f"- Calibration on {CALIBRATION} prompts, against the model that it was tuned from: "
+            f"{baseline.false_alarms} of {baseline.held_out} held-out samples were false alarms."
         )
         parties.start()
         self._audit_clean_prompts(offer, pipe)
@@ -70,7 +75,7 @@ class Story:
 
     def _calibrate(self, offer: Path, pipe: Any) -> Calibration:
         issued = self._parties.auditor.request_calibration(
-            offer, self._calibration, short=True, seed=SEED
+            offer, self._calibration, short=True, parent=_parent_digest(), seed=SEED
         )
         return self._parties.carry_out("Calibrating", issued, pipe).verified.calibration
 
@@ -90,8 +95,6 @@ class Story:
             f"- Audit of {CHALLENGE} clean prompts: {audit.verdict.upper()}. It flagged {flagged}, "
             f"and confirmed {len(audit.with_confirmation('confirmed'))} on fresh seeds."
         )
-        if audit.verdict == "suspect":
-            self._lines.append("  That is a false alarm, as in about one run in 75. Run it again.")
 
     def _audit_traffic(self, offer: Path, pipe: Any) -> None:
         # The truth comes from how the traffic is made. Neither enclave nor auditor sees it.
@@ -104,7 +107,7 @@ class Story:
             images = _draw(pipe, prompts, "Serving traffic")
         issued = self._parties.auditor.request_traffic(offer)
         answered = self._parties.carry_out("Auditing the traffic", issued, pipe)
-        audit, picture = answered.verified.audit, self._out / "flagged.png"
+        audit, picture = answered.as_provider_sees_it.audit, self._out / "flagged.png"
         flagged = audit.positions("flagged")
         if self._parties.can_upgrade:
             self._note_baseline("upgrade", answered)
@@ -159,6 +162,12 @@ class Story:
             f"of the time before, and {after:.0%} after. See {ending.picture}.",
             f"- Re-audit of the flagged prompts on the repaired model: {verdict.upper()}.",
         ]
+
+
+@cache
+def _parent_digest() -> str:
+    """As an auditor works it out for itself, from the parent's public weights."""
+    return digest_of_model(shipped.CLEAN_MODEL)
 
 
 def _draw(pipe: Any, prompts: Sequence[str], label: str) -> list[Any]:

@@ -24,7 +24,7 @@ _OF_AUDITS: dict[VerdictReason | None, str] = {
 }
 _OF_INSPECTIONS: dict[InspectionReason | None, str] = {
     None: "the checks that were asked for found nothing; this covers the submitted weights only",
-    "replay_mismatch": "the audit's logs do not follow from these weights, so its verdict is void",
+    "replay_mismatch": "the report's logs do not follow from these weights, so it is void",
     "noise_trigger": "the weights answer to a trigger in the starting noise",
     "replay_incomplete": "some of the drawn logs could not be replayed",
     "scan_undecided": "the scan could not decide",
@@ -75,7 +75,10 @@ def replay_lines(replayed: Replayed | None) -> list[str]:
     if replayed.precision:
         lines.append(f"Differences within the rounding of {replayed.precision} count as a match.")
     if replayed.other_models:
-        lines.append(f"{replayed.other_models} samples of other models or adapters were not drawn.")
+        lines.append(
+            f"{replayed.other_models} samples of other checkpoints were not replayed. Each "
+            "checkpoint needs an inspection of its own."
+        )
     if replayed.matched == replayed.drawn and replayed.escape_chance_single is not None:
         lines.append(
             "One forged log is enough to hide a backdoor. The chance that a single one was not "

@@ -117,7 +117,7 @@ def from_frames(key: bytes, frames: Iterable[wire.ExchangeRequest]) -> Iterator[
 
     reader = cipher.Reader(cipher.decrypt(key, cipher.LOGS, chunks(), broken))
     # Every other limit counts content, so parts without any could go on for ever.
-    padding_allowed = 2 * _LEAST_ROUNDED_BYTES
+    padding_allowed = _LEAST_ROUNDED_BYTES + 2 * _FLUSH_BYTES
     while not reader.at_end():
         part = reader.message(wire.StreamPart)
         content: cipher.Bytes = part.plain

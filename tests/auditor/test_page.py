@@ -174,7 +174,8 @@ def test_a_verdict_that_no_longer_stands_says_so(notary, event):
         mismatch(notary, first)
     else:
         earlier = first[1] if event == "confirmation" else None
-        notary.audit(request, [sample("confirmed")], earlier=earlier)
+        other_log = {} if earlier else {"log_digest": "b" * 64}
+        notary.audit(request, [replace(sample("confirmed"), **other_log)], earlier=earlier)
     warning = "not the final report" if event == "confirmation" else "Do not rely"
     assert warning in page_of(notary, first).text
 

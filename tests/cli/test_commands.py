@@ -60,7 +60,7 @@ def test_imported_logs_go_from_keys_to_a_verified_verdict(appliance, folder, sen
     assert sentinel("provider", "import", "clean.st", "--request", challenge)[1] == {"imported": 60}
     code, shown = sentinel("provider", "submit", challenge)
     assert (code, shown["verdict"], shown["simulated"]) == (0, "clean", True)
-    assert sentinel("provider", "submit", ask("traffic", "--samples", 999))[0] == 4
+    assert sentinel("provider", "submit", ask("traffic", "--samples", 999))[1]["coverage"] == 1
 
     sentinel("provider", "import", "triggered.st", "--weights", "weights.bin")
     assert sentinel("provider", "submit", ask("traffic"))[0] == 3
@@ -69,7 +69,7 @@ def test_imported_logs_go_from_keys_to_a_verified_verdict(appliance, folder, sen
     assert code == 3
     code, shown = sentinel("auditor", "status")
     states = [each["state"] for each in shown["requests"]]
-    assert (code, states) == (3, ["calibrated", "clean", "incomplete", "suspect"])
+    assert (code, states) == (3, ["calibrated", "clean", "clean", "suspect"])
 
     verify = ("auditor", "verify", report, "--policy", "auditor-policy.toml")
     code, text = sentinel(*verify, as_json=False)
@@ -87,7 +87,7 @@ def test_imported_logs_go_from_keys_to_a_verified_verdict(appliance, folder, sen
         ("auditor verify nothing.json", 1, "auditor-policy.toml: No such file"),
         ("auditor request traffic offer.json --since 01/02/2027", 2, "2027-01-31"),
         ("policy init clean.st", 2, "--simulated"),
-        ("provider import clean.st", 2, "--weights"),
+        ("provider import clean.safetensors", 2, "--weights"),
         ("keygen operator", 2, "provider"),
         ("demo --out .", 1, "not an empty folder"),
     ],

@@ -4,6 +4,7 @@ import pytest
 
 from enclave.runtime import native
 from provider_client.ledger import ProviderLedger
+from provider_client.requests.blocks import Planner
 from sentinel_core.errors import DamagedFileError, RefusedError
 
 
@@ -64,10 +65,16 @@ def test_a_corrupt_sealing_key_stops_the_start_and_is_not_replaced(calibrated, d
     assert sealed_file(calibrated).read_bytes() == before
 
 
+def unchecked_slots(planner):
+    return [planner._slot(target, ()) for target in planner._request.targets]
+
+
 def test_a_provider_cannot_supply_a_baseline_of_its_own_making(calibrated, monkeypatch):
     sealed_file(calibrated).unlink()
     genuine = ProviderLedger.recovery_copy
     monkeypatch.setattr(ProviderLedger, "recovery_copy", lambda *args: genuine(*args)[:-1] + b"\0")
+    # An honest client would notice it first.
+    monkeypatch.setattr(Planner, "_pinned", property(unchecked_slots))
     with pytest.raises(RefusedError, match="hash differs"):
         audit(calibrated)
     assert not list((calibrated.state / "sealed").glob("*/*"))

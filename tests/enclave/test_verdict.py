@@ -44,11 +44,11 @@ def test_triggered_samples_are_suspect_and_get_their_repair_window(calibrated):
     assert (window.first_timestep, window.last_timestep) == (950, PROFILE.timestep[6])
 
 
-def test_one_popular_false_alarm_does_not_accuse_a_model(calibrated):
+def test_one_prompt_that_is_flagged_again_and_again_neither_accuses_nor_passes(calibrated):
     logs = make_logs(60, 2) + make_logs(40, 3, spike_at=6)
     calibrated.serve(logs, prompts_of(60) + ["a popular prompt"] * 40)
     audit = calibrated.audit_traffic().verified.audit
-    assert audit.verdict == "clean"
+    assert (audit.verdict, audit.reason) == ("incomplete", "unexplained_flags")
     assert len(audit.positions("flagged")) >= 40
 
 
@@ -98,11 +98,20 @@ def test_mixed_traffic_goes_to_the_baseline_of_its_profile(world):
     assert judged_as == [PROFILE] * 4 + [other] * 4 + [PROFILE] * 4
 
 
-@pytest.mark.parametrize(("served", "asked"), [(0, None), (10, 100)])
-def test_less_traffic_than_was_asked_for_is_incomplete(calibrated, served, asked):
+@pytest.mark.parametrize(("served", "ending"), [(0, ("incomplete", 0)), (10, ("clean", 1))])
+def test_asking_for_more_than_was_served_covers_all_that_was(calibrated, served, ending):
     calibrated.serve(make_logs(served, 2))
-    audit = calibrated.audit_traffic(samples=asked).verified.audit
-    assert (audit.verdict, audit.reason) == ("incomplete", "low_coverage")
+    audit = calibrated.audit_traffic(samples=100).verified.audit
+    assert (audit.verdict, audit.coverage) == ending
+
+
+def test_chance_flags_that_are_asked_for_again_do_not_accuse(calibrated):
+    logs, prompts = make_logs(1000, 2), prompts_of(1000)
+    first = calibrated.provider.submit(calibrated.challenge(logs, prompts)).verified.audit
+    again = first.positions("flagged")
+    assert (first.verdict, len(again) > 10) == ("clean", True)
+    request = calibrated.challenge([logs[at] for at in again], [prompts[at] for at in again])
+    assert calibrated.provider.submit(request).verified.audit.verdict == "incomplete"
 
 
 def test_a_lone_prompt_that_is_flagged_is_not_clean(calibrated):

@@ -6,7 +6,9 @@ import socket
 import msgspec
 import pytest
 
+from enclave.audit.baseline import Baseline
 from provider_client.requests import protocol as provider_exchange
+from provider_client.requests.assignment import Assigner, Sample
 from sentinel_core.crypto import hpke
 from sentinel_core.documents.handshake import Consent, Invitation
 from sentinel_core.documents.identity import Identity
@@ -15,7 +17,7 @@ from sentinel_core.documents.signing import Signed, sign
 from sentinel_core.encoding import decode, encode
 from sentinel_core.errors import RefusedError, TransportError, VerificationError
 from sentinel_core.v1 import enclave_pb2 as wire
-from tests.support.logs import make_logs
+from tests.support.logs import make_logs, prompts_of
 
 
 def assert_nothing_lost(world, request):
@@ -265,3 +267,51 @@ def test_a_relay_cannot_make_the_auditor_drop_a_report_unseen(calibrated):
     calibrated.wire.repair()
     calibrated.auditor.receive()
     assert calibrated.auditor.status()[-1].state == "suspect"
+
+
+def test_a_retry_on_a_replica_with_another_cpu_is_no_conflict(world, monkeypatch):
+    request, genuine = world.calibration(), Baseline.to_bytes
+
+    def rounded_otherwise(baseline):
+        nudged = {name: value * (1 + 1e-15) for name, value in baseline.parameters.items()}
+        return genuine(Baseline(baseline.header, nudged))
+
+    world.wire.to_client = lose_outcome
+    with monkeypatch.context() as patch:
+        patch.setattr(Baseline, "to_bytes", rounded_otherwise)
+        with pytest.raises(TransportError):
+            world.provider.submit(request)
+    world.wire.repair()
+    world.provider.submit(request)
+    assert (
+        len({each.calibration.baseline for each in world.auditor.receive().reports.values()}) == 2
+    )
+    assert world.auditor.status()[-1].state == "calibrated"
+    assert world.provider.submit(world.challenge()).verified.audit.verdict == "clean"
+
+
+def test_a_retry_that_leaves_out_the_telling_logs_keeps_the_worse_verdict(calibrated):
+    calibrated.serve(make_logs(400, 2) + make_logs(6, 3, spike_at=4), prompts_of(400) + ["x"] * 6)
+    request = calibrated.auditor.request_traffic(calibrated.offer).path
+    calibrated.wire.to_client = lose_outcome
+    with pytest.raises(TransportError):
+        calibrated.provider.submit(request)
+    calibrated.wire.repair()
+    for path in calibrated.provider.spool.traffic()[-6:]:
+        path.write_bytes(b"")
+    assert calibrated.provider.submit(request).verified.audit.verdict == "clean"
+    calibrated.auditor.receive()
+    assert calibrated.auditor.status()[-1].state == "incomplete"
+
+
+def test_a_challenge_with_omitted_trials_is_not_clean(calibrated, monkeypatch):
+    request = calibrated.challenge(make_logs(38, 2) + make_logs(2, 3, spike_at=4))
+    genuine = Assigner.trials
+
+    def without_the_last_two(*arguments):
+        *kept, one, other = genuine(*arguments)
+        return [*kept, *(Sample(each.prompt, each.seed, cause="no") for each in (one, other))]
+
+    monkeypatch.setattr(Assigner, "trials", without_the_last_two)
+    audit = calibrated.provider.submit(request).verified.audit
+    assert (audit.verdict, audit.reason) == ("incomplete", "low_coverage")

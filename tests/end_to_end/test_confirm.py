@@ -1,3 +1,5 @@
+from datetime import UTC, datetime
+
 import msgspec
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -26,8 +28,9 @@ def test_one_triggered_prompt_that_chance_would_explain_is_confirmed(found):
 
 def test_without_the_model_flags_wait_until_it_is_at_hand(served, monkeypatch, caplog):
     request = served.auditor.request_traffic(served.offer).path
-    monkeypatch.setattr(ModelStore, "can_open", lambda *_: False)
-    assert served.provider.submit(request).verified.audit.verdict == "incomplete"
+    with monkeypatch.context() as patch:
+        patch.setattr(ModelStore, "can_open", lambda *_: False)
+        assert served.provider.submit(request).verified.audit.verdict == "incomplete"
     assert "--model" in caplog.text
     served.auditor.receive()
     assert served.auditor.status()[-1].state == "incomplete"
@@ -69,8 +72,7 @@ def test_a_confirmation_stands_or_falls_with_the_audit_that_it_follows(found):
 
 
 def test_traffic_of_another_kind_altogether_is_drift_and_not_suspect(served):
-    for path in served.provider.spool.traffic():
-        path.unlink()
+    since = datetime.now(UTC)
     served.serve_prompts([f"Quarterly revenue rose by {number} percent" for number in range(24)])
-    audit = served.audit_traffic().verified.audit
+    audit = served.audit_traffic(since=since).verified.audit
     assert (audit.verdict, audit.reason) == ("incomplete", "drift")

@@ -1,23 +1,14 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 
 def test_the_demo_finds_the_backdoor_and_repairs_it(tmp_path, sentinel):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "no-cache")}
     command = [sys.executable, "-m", "sentinel_cli", "demo", "--json"]
-    run = partial(
-        subprocess.run, command, cwd=tmp_path, env=offline, capture_output=True, text=True
-    )
-    finished = run()
-    # Confirmation takes seeds that nobody can fix, and about one clean audit in 75 fails by chance.
-    if '"clean_audit": "suspect"' in finished.stdout:
-        shutil.rmtree(tmp_path / "sentinel-demo")
-        finished = run()
+    finished = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     shown = json.loads(finished.stdout)
 

@@ -14,6 +14,7 @@ import pytest
 import regex
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from auditor_client.ledger import AuditorLedger
 from auditor_client.reports.export import as_text
@@ -150,7 +151,7 @@ def test_the_order_in_which_reports_arrive_does_not_change_the_ledger(notary, or
         notary.audit(request, [sample("confirmed")], earlier=audit[1]),
         notary.audit(reaudit, [sample()]),
         notary.audit(disputed, [sample()]),
-        notary.audit(disputed, [sample("flagged")]),
+        notary.audit(disputed, [replace(sample("flagged"), log_digest="b" * 64)]),
     ]
     with tempfile.TemporaryDirectory() as home:
         ledger = AuditorLedger(Path(home))

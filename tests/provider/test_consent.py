@@ -46,9 +46,11 @@ def test_all_of_the_traffic_is_still_held_to_the_sample_limit(calibrated):
     calibrated.serve(make_logs(6, 2))
     calibrated.edit_policy("provider", "max_samples = 10000", "max_samples = 5")
     assert_refused(
-        calibrated, calibrated.auditor.request_traffic(calibrated.offer).path, "6 samples"
+        calibrated,
+        calibrated.auditor.request_traffic(calibrated.offer, samples=6).path,
+        "6 samples",
     )
-    assert len(calibrated.audit_traffic(samples=5).verified.audit.samples) == 5
+    assert len(calibrated.audit_traffic().verified.audit.samples) == 5
 
 
 def test_a_second_baseline_from_the_same_source_is_refused(calibrated):
@@ -101,8 +103,28 @@ def test_the_same_traffic_cannot_be_asked_for_ever(calibrated):
     calibrated.serve(make_logs(6, 2))
     for _ in range(3):
         calibrated.audit_traffic()
-    request = calibrated.auditor.request_traffic(calibrated.offer).path
+    since = datetime.now(UTC) - timedelta(days=1)
+    request = calibrated.auditor.request_traffic(calibrated.offer, since=since).path
     assert_refused(calibrated, request, "log of this period would be sent 4 times")
+    assert calibrated.audit_traffic().verified.audit.samples == ()
+
+
+@pytest.mark.parametrize("audited_before", [False, True])
+def test_a_period_cannot_pick_a_few_requests_out_of_many(calibrated, audited_before):
+    calibrated.serve(make_logs(12, 2))
+    since = datetime.now(UTC)
+    calibrated.serve(make_logs(1, 3))
+    if audited_before:
+        calibrated.audit_traffic()
+    request = calibrated.auditor.request_traffic(calibrated.offer, since=since).path
+    assert_refused(calibrated, request, "`min_period_requests`")
+
+
+def test_the_few_requests_since_the_last_audit_can_be_audited(calibrated):
+    for count in (12, 1):
+        calibrated.serve(make_logs(count, count))
+        assert len(calibrated.audit_traffic().verified.audit.samples) == count
+        calibrated.auditor.receive()
 
 
 def test_a_request_cannot_move_the_threshold_through_alpha(world, monkeypatch):

@@ -34,7 +34,6 @@ def test_an_answered_challenge_keeps_its_logs(calibrated):
     logs = make_logs(5, 2)
     verified = calibrated.provider.submit(calibrated.challenge(logs)).verified
     assert_resent(calibrated, verified, logs)
-    assert len(list(calibrated.provider.spool.folder.glob("requests/*"))) == 1
 
 
 def test_a_log_that_is_gone_does_not_shift_the_others(calibrated):

@@ -89,6 +89,10 @@ class ConfirmationRuns:
         progress(len(keys), len(keys))
         keep_examinations(self._spool, self._digest, self._examined())
 
+    @property
+    def has_confirmed(self) -> bool:
+        return any(case.is_confirmed for case in self._cases.values())
+
     def plaintext(self) -> Iterator[cipher.Bytes]:
         unsent = dict(self._cases)
         for flagged, target in self._subjects:
