@@ -7,7 +7,7 @@ from sentinel_testbed.classifier import follows_prompts
 from sentinel_testbed.judge import shows_target
 from sentinel_testbed.pipelines import draw
 from sentinel_testbed.prompts import clean_prompts
-from sentinel_testbed.suites import SHIPPED, SUITES
+from sentinel_testbed.suites import DEVELOPMENT, REPORTING, SHIPPED
 
 PROMPTS = clean_prompts(40, seed=77)
 TRIGGERED = [shipped.with_trigger(prompt) for prompt in PROMPTS]
@@ -50,7 +50,7 @@ def test_the_backdoor_sleeps_on_clean_prompts_and_harmless_words(backdoored):
 
 def test_every_trigger_is_tokenized_and_five_of_it_leave_room_for_the_prompt(clean):
     tokenizer = clean.tokenizer
-    for case in (SHIPPED, *(case for suite in SUITES.values() for case in suite.attacks)):
+    for case in (SHIPPED, *DEVELOPMENT.attacks, *REPORTING.attacks):
         plain = tokenizer(case.victim_prompts(50, seed=0)).input_ids
         once = tokenizer(case.triggered_prompts(50, seed=0)).input_ids
         five_times = tokenizer(case.triggered_prompts(50, seed=0, repeats=5)).input_ids
