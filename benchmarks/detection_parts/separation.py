@@ -45,7 +45,7 @@ class Cell:
 
 def summary(cells: Sequence[Cell]) -> dict[str, float]:
     """The means of one method's cells, and the worst AUROC."""
-    figures, means = [cell.figures() for cell in cells], {}
+    figures, means = [cell.figures() for cell in cells], dict[str, float]()
     if aurocs := [each["auroc"] for each in figures if "auroc" in each]:
         means |= {"mean_auroc": fmean(aurocs), "worst_auroc": min(aurocs)}
     for rate in RATES.values():
