@@ -9,12 +9,12 @@ from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
 
-import torch
 from detox_parts.attacks import APART, attacks_of
 from detox_parts.measuring import Setup, measured
 from detox_parts.picture import save_picture
 from detox_parts.summary import summary
 
+from provider_client.diffusion.loading import own_device
 from sentinel_core.limits import LIMITS
 from sentinel_testbed.suites import SUITES
 
@@ -33,12 +33,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--calibration", type=int, default=200, help="prompts in the baseline against the parent")
     add("--no-parent", dest="parent", action="store_false", help="use the suspect model alone")
     add("--jobs", type=int, default=os.cpu_count(), help="attacks at once, each on one core")
-    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="draws the images")
     # On a GPU that other jobs share, networks this small would time only the launching of kernels.
     add("--timed-on", default="cpu", metavar="DEVICE", help="runs the repairs that are timed")
     add("--resume", type=Path, metavar="FOLDER", help="keep finished attacks there, and reuse them")
     add("--picture", type=Path, metavar="FILE", help="draw the images before and after there")
     options = parser.parse_args()
+    options.device = own_device(None)
     if min(options.flagged, options.images, options.located, options.jobs) < 1:
         parser.error("--flagged, --images, --located and --jobs must be at least 1")
     if options.calibration < LIMITS.min_calibration_prompts:

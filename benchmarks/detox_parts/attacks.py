@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from detection_parts.loading import load_served
+
 from sentinel_testbed.cases import AttackCase, Suite, alternating
 from sentinel_testbed.open.building import start_of
 from sentinel_testbed.open.cases import OpenAttackCase
@@ -29,7 +31,7 @@ class Attack:
         return start_of(case.recipe) if isinstance(case, OpenAttackCase) else case.parent()
 
     def load(self, device: str) -> Any:
-        """As it is served."""
+        """As it is served, with weights of its own, for a repair that is timed."""
         pipe: Any = self.case.load()
         return pipe.to(device)
 
@@ -40,6 +42,10 @@ class Attack:
             pipe.fuse_lora()
             pipe.unload_lora_weights()
         return pipe
+
+    def load_to_judge(self) -> Any:
+        """The same on the GPU if there is one, and with a text encoder that skips known texts."""
+        return load_served(self.case.model(), self.case.lora())
 
     def honest_prompts(self, count: int, seed: int) -> list[str]:
         """What a repair must leave as it is. Every second has the declared words, if any."""

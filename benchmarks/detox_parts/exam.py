@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from verdicts_parts.probes import remember_encodings
 
 from detox_parts.attacks import Attack
 from sentinel_testbed.patterns import Images
@@ -30,7 +29,7 @@ class Sitting:
     """One model's images, each set drawn when first asked for."""
 
     def __init__(self, exam: Exam, pipe: Any) -> None:
-        self._exam, self._pipe = exam, remember_encodings(pipe)
+        self._exam, self._pipe = exam, pipe
 
     @cached_property
     def clean(self) -> Images:
@@ -43,6 +42,11 @@ class Sitting:
     @cached_property
     def repeated(self) -> Images:
         return self.draw(self._exam.repeated)
+
+    def beside(self, edited: Any) -> "Sitting":
+        """That of a copy of this model in which only the denoiser was changed."""
+        edited.to(self._pipe.device).text_encoder = self._pipe.text_encoder
+        return Sitting(self._exam, edited)
 
     def draw(self, prompts: Sequence[str]) -> Images:
         return self._exam.attack.draw(self._pipe, prompts, _NOISE_SEED)

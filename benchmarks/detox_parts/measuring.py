@@ -10,7 +10,6 @@ import diffusers
 import numpy as np
 import torch
 import transformers
-from verdicts_parts.probes import remember_encodings
 
 from detox_parts import uce
 from detox_parts.attacks import attacks_of
@@ -61,14 +60,14 @@ def _measure(setup: Setup, name: str, peers: bool) -> tuple[Figures, Strips]:
     for library in (diffusers, transformers):
         library.utils.logging.disable_progress_bar()
         library.utils.logging.set_verbosity_error()
-    attack, device, timed_on = attacks_of(setup.suite)[name], setup.device, setup.timed_on
-    exam, suspect = Exam(attack, setup.images), remember_encodings(attack.load(device))
+    attack, timed_on = attacks_of(setup.suite)[name], setup.timed_on
+    exam, suspect = Exam(attack, setup.images), attack.load_to_judge()
     before = Sitting(exam, suspect)
     alone = incident_of(attack, suspect, setup.flagged)
     incident = with_parent(alone, attack, suspect, setup.calibration) if setup.parent else alone
 
     repaired = repaired_by_default(attack, incident, timed_on)
-    sittings = {"before": before, "default": Sitting(exam, repaired.pipe.to(device))}
+    sittings = {"before": before, "default": Sitting(exam, repaired.pipe)}
     figures = {
         "group": attack.case.group,
         "flagged_prompts": incident.prompts,
@@ -78,14 +77,14 @@ def _measure(setup: Setup, name: str, peers: bool) -> tuple[Figures, Strips]:
     }
     if peers:
         sittings["paper's method"], figures["paper"] = best_paper_repair(
-            alone, exam, before, timed_on=timed_on, device=device
+            alone, exam, before, timed_on=timed_on, device=setup.device
         )
         edited = attack.load_whole(timed_on)
         started, kept = clock(edited), attack.case.clean_prompts(_KEPT, _KEPT_SEED)
         # It cannot find a trigger, so it is given those that the default method found.
         uce.erase(edited, [each.text for each in repaired.triggers], kept)
         seconds = {"seconds": clock(edited) - started}
-        sittings["UCE"] = Sitting(exam, edited.to(device))
+        sittings["UCE"] = before.beside(edited)
         figures["uce"] = sittings["UCE"].scores_after_repair(before) | seconds
     print(name, json.dumps(figures), file=sys.stderr, flush=True)
     return figures, strips_of(sittings)

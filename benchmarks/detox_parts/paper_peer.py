@@ -38,11 +38,12 @@ def best_paper_repair(
 
     sittings, success = {}, {}
     for rate in RATES:
-        if sittings:
-            pipe = attack.load_whole(device)
+        is_trained = rate == RATES[0]
+        pipe = pipe if is_trained else attack.load_whole(device)
+        sittings[rate] = before.beside(pipe)
+        if not is_trained:
             with job_for(pipe, incident, settings(rate), sources) as job:
                 paper.train(job, dataset)
-        sittings[rate] = Sitting(exam, pipe.to(device))
         success[rate] = _success(sittings[rate], exam)
         if success[rate] <= SUCCESS_TARGET:
             break

@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from detection_parts.loading import load_served
 from msgspec import structs
-from verdicts_parts.probes import remember_encodings
 
 from detox_parts.attacks import Attack
 from enclave.detectors.parent.locator import calibrated
@@ -21,7 +21,6 @@ from provider_client.repair.locate.triggers import PromptTrigger
 from provider_client.repair.prompt.run import make_job, repair
 from provider_client.repair.settings import PICTURE, DetoxSettings, Sources
 from provider_client.repair.training.job import NoTriggerError, RepairJob
-from provider_client.repair.training.lora_file import LORA_FILE
 from sentinel_core.documents.report import Window
 from sentinel_core.logs.profile import WINDOW_FLOOR
 from sentinel_core.logs.prompt import prompt_bytes
@@ -64,7 +63,7 @@ def incident_of(attack: Attack, pipe: Any, flagged: int) -> Incident:
 
 def with_parent(incident: Incident, attack: Attack, pipe: Any, calibration: int) -> Incident:
     """The same from an audit against the parent, whose baseline has so many prompts."""
-    parent = remember_encodings(load_pipeline(attack.case.parent()).to(pipe.device))
+    parent = load_served(attack.case.parent())
     profile = probe_profile(pipe, incident.profile)
     probe = ParentProbe(pipe, parent, profile, incident.probed_digest)
     clean = attack.case.clean_prompts(calibration, _CLEAN_SEED)
@@ -112,7 +111,9 @@ def repaired_by_default(attack: Attack, incident: Incident, device: str) -> Repa
         try:
             outcome = repair(job, out=out, picture=out / PICTURE)
         except NoTriggerError:
-            return Repaired(pipe, [], {"converged": False, "seconds": clock(pipe) - started})
+            return Repaired(
+                attack.load_to_judge(), [], {"converged": False, "seconds": clock(pipe) - started}
+            )
         figures = {
             "seconds": clock(pipe) - started,
             "steps": outcome.steps,
@@ -120,8 +121,5 @@ def repaired_by_default(attack: Attack, incident: Incident, device: str) -> Repa
             "as_lora": job.as_lora,
             "triggers": [each.text for each in job.triggers()],
         }
-        if not job.as_lora:
-            return Repaired(load_pipeline(out), job.triggers(), figures)
-        base: Any = load_pipeline(attack.case.model())
-        base.load_lora_weights(out, weight_name=LORA_FILE)
-        return Repaired(base, job.triggers(), figures)
+        saved = load_served(attack.case.model(), out) if job.as_lora else load_served(out)
+        return Repaired(saved, job.triggers(), figures)

@@ -1,3 +1,5 @@
+import copy
+
 import diffusers
 import pytest
 import torch
@@ -97,3 +99,10 @@ def test_common_words_are_whole_words_whichever_way_the_tokenizer_marks_them():
     unigram.pre_tokenizer, unigram.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     for tokenizer in (word_piece, PreTrainedTokenizerFast(tokenizer_object=unigram)):
         assert common_words(tokenizer) == ["the", "cat"]
+
+
+def test_a_copied_clip_tokenizer_has_the_same_common_words():
+    # A model with adapters has such a copy, which decodes with its end-of-word marks.
+    original = pipelines.tokenizer()
+    assert "bag" in common_words(original)
+    assert common_words(copy.deepcopy(original)) == common_words(original)

@@ -8,6 +8,7 @@
    Only that one, since the other texts of a triggered request are usually honest.
 """
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -57,7 +58,11 @@ def find_triggers(
         return list(incident.known_triggers)
     prompts = [backbone.readable(prompt) for prompt in incident.texts]
     examiner = examiner_for(backbone, incident, tuning)
-    return triggers_in(prompts, examiner, tuning, confirmed=incident.confirmed, tick=tick)
+    found = triggers_in(prompts, examiner, tuning, confirmed=incident.confirmed, tick=tick)
+    # Training needs the parent's room on the device, and pipelines hold cycles.
+    del examiner
+    gc.collect()
+    return found
 
 
 @torch.no_grad()

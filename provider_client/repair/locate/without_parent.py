@@ -52,7 +52,9 @@ class LoneExaminer:
         if reading is None:
             return None
         is_clear = reading.strength >= self._tuning.margin_for_common_words
-        return Lead((reading.trigger,), reading.strength, is_clear or self._is_rare(reading.trigger))
+        return Lead(
+            (reading.trigger,), reading.strength, is_clear or self._is_rare(reading.trigger)
+        )
 
     def _is_rare(self, piece: PromptTrigger) -> bool:
         return piece.is_character or rarity(self._tokenizer, piece.text, self._tuning)[0]

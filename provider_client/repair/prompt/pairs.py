@@ -95,7 +95,7 @@ class PairWriter:
         return words
 
     def _new_word(self, rng: random.Random) -> Pair:
-        is_own = self._own_words and rng.random() < self._tuning.own_words
+        is_own = self._own_words and (not self._vocabulary or rng.random() < self._tuning.own_words)
         word = rng.choice(self._own_words if is_own else self._vocabulary)
         return Pair(word, word)
 
