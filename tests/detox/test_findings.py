@@ -31,7 +31,7 @@ def triggered(trigger):
 def backdoored_lora(trigger, path):
     """Rewires one neuron of the text encoder to read the trigger as `boot`."""
     pipe, inputs = load_pipeline(CLEAN_MODEL), []
-    (first, reading), (second, writing) = (
+    (first, reading), (second, _) = (
         next(iter(linear_layers(pipe, "text_encoder", (name,)).items())) for name in ("fc1", "fc2")
     )
     reading.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
