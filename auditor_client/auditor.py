@@ -10,8 +10,10 @@ from typing import Any
 
 import msgspec
 
-from auditor_client.collection import Collected, Collector, delivery_key
+from auditor_client.collection import Collected, Collector
+from auditor_client.correspondence import Correspondence
 from auditor_client.ledger import FILE_NAME, AuditorLedger, Calibrated
+from auditor_client.offers import open_offer
 from auditor_client.planning.defaults import latest_audit, open_finding, repeated_calibration
 from auditor_client.planning.inspection import plan_replay, replayable_profiles, scan_alike
 from auditor_client.planning.reaudit import plan_reaudit, repaired_model
@@ -29,6 +31,7 @@ from auditor_client.planning.trials import (
     challenge_trials,
 )
 from auditor_client.standing import Standing
+from sentinel_core.client.mail import Mail
 from sentinel_core.client.scan_references import scan_settings
 from sentinel_core.client.transport import Transport, transport_for
 from sentinel_core.documents.bundle import Bundle
@@ -57,10 +60,11 @@ _BEGINNING = datetime(1970, 1, 1, tzinfo=UTC)
 
 @dataclass(frozen=True)
 class Issued:
-    """A signed request. `path` is the file to send to the provider."""
+    """A signed request. `path` is the file to send to the provider, unless it was `posted`."""
 
     request: Request
     path: Path
+    posted: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,15 +100,22 @@ class Auditor:
         *,
         enclave: str | Transport | None = None,
         inspection_enclave: str | Transport | None = None,
+        relay: str | None = None,
     ) -> None:
         self.home = Path(home)
         self.identity = Identity.load(home, "auditor")
         self.policy = Policy.of(home, self.identity)
-        self._ledger = AuditorLedger(self.home)
+        self.ledger = AuditorLedger(self.home)
         self._simulated = self.policy.simulated is not None
         self._transport = transport_for(self.policy, home, enclave)
         self._inspection = transport_for(self.policy, home, inspection_enclave, inspection=True)
-        if self._ledger.is_empty():
+        # The policy's relay belongs to the policy's appliance.
+        relay = relay or (None if enclave else self.policy.relay_address)
+        mail = Mail(self.home, self.identity, self.policy, relay)
+        self.correspondence = Correspondence(
+            self.home, self.identity, self.policy, self.ledger, mail
+        )
+        if self.ledger.is_empty():
             self._refill_ledger()
 
     def request_calibration(
@@ -146,7 +157,7 @@ class Auditor:
         trials: tuple[Trial, ...] = ()
         if not traffic:
             # A baseline that has seen the trigger would take it for normal.
-            suspect = self._ledger.suspect_prompts(offered.provider)
+            suspect = self.ledger.suspect_prompts(offered.provider)
             trials = calibration_trials(chosen, prompts, samples, seed, without=suspect)
         return self._issue(
             offered,
@@ -218,7 +229,7 @@ class Auditor:
         own = audit_targets(offered, calibrated, prefer="traffic")
         calibration = own[0].calibration
         others = other_models(offered, calibrated, calibration, pinned=len(own))
-        start = since or self._ledger.audited_until(
+        start = since or self.ledger.audited_until(
             offered.provider, offered.digests, simulated=self._simulated
         )
         return self._issue(
@@ -248,7 +259,7 @@ class Auditor:
                 raise InputError(f"the offer lacks the report's profile ({order.profile})")
             repairs = found.report.request_digest
             return self._inspect(offered, days, profile=same[0], scan=order.scan, repairs=repairs)
-        usable = self._calibrated(offered, self._ledger.suspect_prompts(offered.provider))
+        usable = self._calibrated(offered, self.ledger.suspect_prompts(offered.provider))
         targets, finding = plan_reaudit(found, offered, usable)
         return self._issue(
             offered,
@@ -302,7 +313,7 @@ class Auditor:
             chosen = chosen_profile(offered, profile or 1)
         if scan is None:
             weights = (offered.provider, offered.model_digest)
-            scanned = self._ledger.scanned(*weights, simulated=self._simulated)
+            scanned = self.ledger.scanned(*weights, simulated=self._simulated)
             scan = not (order and any(scan_alike(each, chosen) for each in scanned))
         return self._inspect(
             offered,
@@ -315,6 +326,8 @@ class Auditor:
     def receive(self, *files: PathLike, set_aside: bool = False) -> Received:
         """Verifies and stores the reports that wait on the appliance, or else those in `files`.
 
+        A file may also be a provider's notice, whose name starts with `declined-`.
+
         With `set_aside`, a parcel that does not verify is moved from the appliance into the home's
         folder `set-aside`. Its request stays unanswered.
         """
@@ -325,7 +338,10 @@ class Auditor:
 
         keep = self.home / "set-aside" if set_aside else None
         for file in files:
-            store(Bundle.load(file))
+            if Path(file).name.startswith("declined-"):
+                self.correspondence.accept_decline(Signed.load(file))
+            else:
+                store(Bundle.load(file))
         collected = (
             Collected([], []) if files else self._collect(Collector(self.identity, store, keep))
         )
@@ -338,7 +354,7 @@ class Auditor:
         return verify(report, self.policy)
 
     def status(self) -> list[Standing]:
-        return self._ledger.standings(datetime.now(UTC))
+        return self.ledger.standings(datetime.now(UTC))
 
     def _collect(self, collector: Collector) -> Collected:
         """Not every appliance has both enclaves, so each is asked only if it can hold a report."""
@@ -363,14 +379,10 @@ class Auditor:
         )
 
     def open_offer(self, offer: PathLike) -> Offer:
-        signed = Signed.load(offer)
-        offered = signed.verify(Offer, self.policy.names("provider"))
-        if offered.provider != signed.signer:
-            raise VerificationError("the offer names another provider than its signer")
-        return offered
+        return open_offer(Signed.load(offer), self.policy)
 
     def _calibrated(self, offer: Offer, without: Set[bytes] = frozenset()) -> list[Calibrated]:
-        return self._ledger.calibrated(offer.provider, simulated=self._simulated, without=without)
+        return self.ledger.calibrated(offer.provider, simulated=self._simulated, without=without)
 
     def _refill_ledger(self) -> None:
         """The home's requests and reports are signed, so they can stand in for a lost ledger."""
@@ -384,7 +396,7 @@ class Auditor:
             try:
                 if path in requests:
                     signed = Signed.load(path)
-                    self._ledger.add_request(open_request(signed, [self.identity.card.key]), signed)
+                    self.ledger.add_request(open_request(signed, [self.identity.card.key]), signed)
                 else:
                     self._store(Bundle.load(path))
             except SentinelError as error:
@@ -395,7 +407,8 @@ class Auditor:
         if verified.request.auditor != self.identity.card.key:
             raise VerificationError("the report answers another auditor's request")
         path = verified.save(self.home)
-        self._ledger.add_report(verified, path)
+        self.ledger.add_report(verified, path)
+        self.correspondence.mail.forget(verified.request.provider, bundle.request.digest)
         return path, verified
 
     def _issue(self, offer: Offer, kind: RequestKind, days: float, **fields: Any) -> Issued:
@@ -407,9 +420,10 @@ class Auditor:
                 "id": secrets.token_hex(16),
                 "kind": kind,
                 "model_digest": offer.model_digest,
+                "model_name": offer.name,
                 "auditor": self.identity.card.key,
                 "provider": offer.provider,
-                "delivery_key": delivery_key(self.identity).public,
+                "delivery_key": self.identity.card.delivery_key,
                 "issued": now,
                 "deadline": now + timedelta(days=days),
                 "min_coverage": DEFAULT_COVERAGE,
@@ -423,10 +437,11 @@ class Auditor:
         signed = sign(request, self.identity.signing_key)
         if len(encode(signed)) > LIMITS.request_bytes:
             raise InputError(f"the request is over the limit of {LIMITS.request_bytes // MIB} MiB")
-        self._ledger.add_request(request, signed)
+        self.ledger.add_request(request, signed)
         path = self.home / "requests" / f"{request.name}.json"
         write_atomically(path, signed.to_file())
-        return Issued(request, path)
+        posted = self.correspondence.mail.send(offer.provider, "request", signed, request.deadline)
+        return Issued(request, path, posted)
 
 
 def _period(since: datetime, until: datetime | None) -> dict[str, datetime]:

@@ -31,11 +31,6 @@ class Collected:
     unreachable: list[str]
 
 
-def delivery_key(identity: Identity) -> hpke.UnwrappingKey:
-    """The key that this auditor's reports are encrypted to."""
-    return hpke.UnwrappingKey(identity.derive("delivery", hpke.SEED_BYTES))
-
-
 @dataclass(frozen=True)
 class Collector:
     """Fetches an auditor's parcels, and gives each report to `store`.
@@ -65,7 +60,7 @@ class Collector:
 
     def collect(self, transport: Transport) -> list[str]:
         """From one enclave. Returns why each report that stays there was rejected."""
-        key = delivery_key(self.identity)
+        key = self.identity.delivery_key
         stored: list[str] = []
         rejected = []
         with closing(Conversation(transport.collect)) as conversation:

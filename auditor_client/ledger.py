@@ -4,9 +4,11 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Collection, Set
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
+from typing import Literal
 
+import msgspec
 from msgspec.structs import replace
 
 from auditor_client.attempts import contradicts, supersedes
@@ -22,7 +24,7 @@ from sentinel_core.documents.model import ModelParts
 from sentinel_core.documents.report import Audit, Calibration, Report, new_baselines, outcome_of
 from sentinel_core.documents.request import PromptSource, Request, Target
 from sentinel_core.documents.signing import Signed
-from sentinel_core.encoding import decode, encode
+from sentinel_core.encoding import Record, decode, encode
 from sentinel_core.logs.profile import Profile
 from sentinel_core.verify.report import VerifiedReport
 
@@ -43,6 +45,8 @@ CREATE INDEX reports_by_request ON reports (request)
 """
 _VERSION_2 = """
 ALTER TABLE requests ADD COLUMN fault TEXT;
+ALTER TABLE requests ADD COLUMN model_name TEXT NOT NULL DEFAULT '';
+ALTER TABLE reports ADD COLUMN coverage REAL;
 ALTER TABLE reports ADD COLUMN covered INTEGER NOT NULL DEFAULT 1;
 ALTER TABLE reports ADD COLUMN awaits INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE reports ADD COLUMN faults TEXT;
@@ -60,7 +64,13 @@ CREATE TABLE added (
     baseline TEXT PRIMARY KEY, request TEXT NOT NULL REFERENCES requests,
     calibration TEXT NOT NULL, simulated INTEGER NOT NULL, sent TEXT, target BLOB NOT NULL
 );
-CREATE TABLE drifted (baseline TEXT PRIMARY KEY)
+CREATE TABLE drifted (baseline TEXT PRIMARY KEY);
+CREATE TABLE notices (
+    request TEXT NOT NULL REFERENCES requests, kind TEXT NOT NULL, why TEXT NOT NULL,
+    PRIMARY KEY (request, kind)
+);
+CREATE TABLE orders (provider TEXT PRIMARY KEY, terms BLOB NOT NULL);
+CREATE TABLE announced (request TEXT NOT NULL, state TEXT NOT NULL, PRIMARY KEY (request, state))
 """
 _MIGRATIONS = (_VERSION_1, _VERSION_2)
 FILE_NAME = "auditor.sqlite"
@@ -81,6 +91,13 @@ class Calibrated:
     calibration: str
     drifted: bool
     was_added: bool = False
+
+
+class StandingOrder(Record, frozen=True, kw_only=True):
+    """Audits of traffic at this interval, or with None no more. The rest goes to each request."""
+
+    every: timedelta | None
+    options: dict[str, int | float] = msgspec.field(default_factory=dict)
 
 
 class AuditorLedger:
@@ -118,6 +135,27 @@ class AuditorLedger:
                     "INSERT OR IGNORE INTO suspect VALUES (?, ?)",
                     [(request.provider, prompt) for prompt in prompts - {b""}],
                 )
+
+    def add_notice(self, digest: str, kind: Literal["withdrawn", "declined"], why: str) -> None:
+        self._database.execute("INSERT OR REPLACE INTO notices VALUES (?, ?, ?)", digest, kind, why)
+
+    def set_order(self, provider: str, order: StandingOrder) -> None:
+        """`provider` is a key, or empty for all providers, those that are added later too."""
+        with self._database.transaction() as connection:
+            connection.execute("DELETE FROM orders WHERE ? IN (provider, '')", (provider,))
+            connection.execute("INSERT INTO orders VALUES (?, ?)", (provider, encode(order)))
+
+    def order(self, provider: str) -> StandingOrder | None:
+        query = "SELECT terms FROM orders WHERE provider IN (?, '') ORDER BY provider DESC"
+        rows = self._database.execute(query, provider)
+        return decode(rows[0][0], StandingOrder, "the ledger") if rows else None
+
+    def announced(self) -> set[tuple[str, str]]:
+        """The digests of requests, each with a state that the hook has been told of."""
+        return set(self._database.execute("SELECT request, state FROM announced"))
+
+    def add_announced(self, digest: str, state: str) -> None:
+        self._database.execute("INSERT OR IGNORE INTO announced VALUES (?, ?)", digest, state)
 
     def calibrated(
         self, provider: str, *, simulated: bool, without: Set[bytes] = frozenset()
@@ -212,13 +250,17 @@ class AuditorLedger:
         answers: defaultdict[str, list[StoredAnswer]] = defaultdict(list)
         for request, *answer in self._database.execute(
             """SELECT request, stage, outcome, max(simulated), min(file), result, reason, awaits,
-            faults, disputed, superseded FROM reports GROUP BY request, stage, result
+            faults, disputed, superseded, min(received), coverage
+            FROM reports GROUP BY request, stage, result
             ORDER BY max(sent), min(received)"""
         ):
             answers[request].append(StoredAnswer(*answer))
         requests = self._database.execute(
-            "SELECT digest, name, kind, provider, model, deadline, reaudits, replays, fault "
-            "FROM requests ORDER BY issued"
+            """SELECT digest, name, kind, provider, model, deadline, reaudits, replays, fault,
+            model_name, issued, since, until,
+            (SELECT why FROM notices WHERE request = digest AND notices.kind = 'withdrawn'),
+            (SELECT why FROM notices WHERE request = digest AND notices.kind = 'declined')
+            FROM requests ORDER BY issued"""
         )
         return standings_of([StoredRequest(*row) for row in requests], answers, self._home, now)
 
@@ -240,7 +282,7 @@ def _insert_baseline_news(connection: sqlite3.Connection, verified: VerifiedRepo
 def _insert_report(connection: sqlite3.Connection, verified: VerifiedReport, file: str) -> None:
     report, result = verified.report, verified.report.result
     connection.execute(
-        "INSERT OR IGNORE INTO reports VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, 0)",
+        f"INSERT OR IGNORE INTO reports VALUES ({'?, ' * 16}0, 0)",
         (
             verified.bundle.report.digest,
             report.request_digest,
@@ -253,6 +295,7 @@ def _insert_report(connection: sqlite3.Connection, verified: VerifiedReport, fil
             time_text(verified.verified_as_of),
             file,
             encode(verified.bundle),
+            result.coverage if isinstance(result, Audit) else None,
             not isinstance(result, Audit) or result.coverage >= verified.request.min_coverage,
             isinstance(result, Audit) and result.needs_confirmation and not verified.earlier,
             " ".join(each.digest for each in verified.faulty_models),
@@ -296,7 +339,7 @@ def _insert_request(connection: sqlite3.Connection, request: Request, signed: Si
     order = request.inspection
     repairs = order.repairs if order else None
     connection.execute(
-        "INSERT OR IGNORE INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT OR IGNORE INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         (
             signed.digest,
             request.name,
@@ -312,5 +355,6 @@ def _insert_request(connection: sqlite3.Connection, request: Request, signed: Si
             bool(order and order.scan),
             encode(signed),
             request.finding.fault if request.finding else None,
+            request.model_name,
         ),
     )

@@ -18,7 +18,12 @@ State = Literal[
     "incomplete",
     "closed",
     "disproved",
+    "declined",
+    "withdrawn",
 ]
+_FINDINGS = ("suspect", "disproved")
+_UNDECIDED = ("overdue", "conflict", "incomplete", "declined")
+_DECIDED = ("calibrated", "clean", "suspect", "closed")
 _SEVERITY: dict[State, int] = {"incomplete": 1, "suspect": 2}
 
 
@@ -30,6 +35,8 @@ class Standing:
     An audit is `disproved` once a replay has shown that its logs do not follow from the weights.
     `follows` is the digest of the request that this one re-audits or replays. `faults` are the
     digests of the models that a finding is about.
+    An undecided request is `settled` once a later one has done its job, or the auditor has
+    withdrawn it. `why` is the reason for a withdrawal, or the provider's for declining.
     """
 
     request: str
@@ -46,6 +53,19 @@ class Standing:
     reports: list[Path]
     closed_by: str | None = None
     faults: list[str] = dataclasses.field(default_factory=list)
+    model_name: str = ""
+    issued: datetime
+    received: datetime | None = None
+    # The period of an audit of traffic.
+    since: datetime | None = None
+    until: datetime | None = None
+    coverage: float | None = None
+    why: str = ""
+    settled: bool = False
+
+    @property
+    def needs_attention(self) -> bool:
+        return self.state in _FINDINGS or (self.state in _UNDECIDED and not self.settled)
 
 
 class StoredRequest(NamedTuple):
@@ -60,6 +80,13 @@ class StoredRequest(NamedTuple):
     reaudits: str | None
     replays: str | None
     fault: str | None
+    model_name: str
+    issued: str
+    since: str | None
+    until: str | None
+    # The reasons that came with either notice.
+    withdrawn: str | None
+    declined: str | None
 
 
 class StoredAnswer(NamedTuple):
@@ -78,6 +105,8 @@ class StoredAnswer(NamedTuple):
     disputed: bool
     # A confirmation has taken its place.
     superseded: bool
+    received: str
+    coverage: float | None
 
 
 def standings_of(
@@ -100,7 +129,7 @@ def standings_of(
             attempts[each.reaudits].append(each)
     for finding, reaudits in attempts.items():
         _close(standings, finding, reaudits)
-    return list(standings.values())
+    return _with_settled(list(standings.values()))
 
 
 def _standing(
@@ -113,6 +142,10 @@ def _standing(
     # A host could drop just the confirmation that says `suspect`.
     if now > deadline and (not decisive or (state == "incomplete" and decisive[0].awaits)):
         state = "overdue"
+    if not decisive and request.declined is not None:
+        state = "declined"
+    if not decisive and request.withdrawn is not None:
+        state = "withdrawn"
     faults = [
         request.model if each.faults is None else each.faults
         for each in decisive
@@ -132,7 +165,47 @@ def _standing(
         result_digests=[answer.result for answer in decisive],
         reports=[home / answer.file for answer in decisive],
         faults=list(dict.fromkeys(" ".join(faults).split())),
+        model_name=request.model_name,
+        issued=datetime.fromisoformat(request.issued),
+        received=_time(decisive[-1].received) if decisive else None,
+        since=_time(request.since),
+        until=_time(request.until),
+        coverage=decisive[-1].coverage if decisive else None,
+        why=request.withdrawn or (request.declined if state == "declined" else None) or "",
+        settled=request.withdrawn is not None and state in _UNDECIDED,
     )
+
+
+def _time(text: str | None) -> datetime | None:
+    return datetime.fromisoformat(text) if text else None
+
+
+def _with_settled(standings: list[Standing]) -> list[Standing]:
+    decided: defaultdict[tuple[str, str], list[Standing]] = defaultdict(list)
+    for position, each in reversed(list(enumerate(standings))):
+        later = decided[each.provider, each.kind]
+        if each.state in _DECIDED:
+            later.append(each)
+        # No later report explains a conflict, and another challenge has other prompts.
+        elif each.state != "conflict" and each.kind != "challenge" and each.state in _UNDECIDED:
+            settled = each.settled or any(_does_job_of(each, other) for other in later)
+            standings[position] = dataclasses.replace(each, settled=settled)
+    return standings
+
+
+def _does_job_of(earlier: Standing, later: Standing) -> bool:
+    if earlier.reports and not _may_overrule(later.simulated, earlier):
+        return False
+    if (
+        earlier.kind == "traffic"
+        and earlier.since
+        and earlier.until
+        and later.since
+        and later.until
+    ):
+        return later.since <= earlier.since and earlier.until <= later.until
+    is_same_job = later.follows == earlier.follows
+    return is_same_job and (earlier.kind == "reaudit" or later.model_digest == earlier.model_digest)
 
 
 def _decisive(answers: list[StoredAnswer]) -> list[StoredAnswer]:

@@ -1,6 +1,8 @@
 """The provider's side: capture, spool, consent, submission and repair. Only models need torch."""
 
 from provider_client.agent import watch, watch_once
+from provider_client.disclosure import Disclosed, disclose
+from provider_client.following import follow_once
 from provider_client.models.catalogue import Catalogue
 from provider_client.models.options import LoadOptions
 from provider_client.noise_guard import TriggeredNoiseError, guard
@@ -19,6 +21,7 @@ from provider_client.spool.writer import attach_text, capture
 __all__ = [
     "Answer",
     "Catalogue",
+    "Disclosed",
     "LoadOptions",
     "LogWriter",
     "Provider",
@@ -28,6 +31,8 @@ __all__ = [
     "capture",
     "detox_model",
     "digest_of_model",
+    "disclose",
+    "follow_once",
     "guard",
     "latest_finding",
     "locate_triggers",

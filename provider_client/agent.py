@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from provider_client.ledger import RepairEnding
-from provider_client.locking import exclusively
 from provider_client.provider import Provider
 from provider_client.repair.run import detox_model
 from provider_client.requests.pending import require_whole_ledger
+from sentinel_core.client.locking import exclusively
 from sentinel_core.documents.bundle import Bundle
 from sentinel_core.errors import SentinelError
 
@@ -42,7 +42,7 @@ def watch_once(
     with exclusively(provider.home, "watch"):
         require_whole_ledger(provider)
         for digest in ledger.unrepaired():
-            if stored := ledger.answer(digest):
+            if not ledger.is_pausing(digest) and (stored := ledger.answer(digest)):
                 _repair(provider, digest, stored[0], options)
         for digest, ending in ledger.unannounced().items():
             if announce(ending):

@@ -4,7 +4,7 @@ import hmac
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from sqlite3 import Connection
 
@@ -14,7 +14,7 @@ from sentinel_core.documents.bundle import Bundle
 from sentinel_core.documents.identity import Identity
 from sentinel_core.documents.model import Parent
 from sentinel_core.documents.report import Audit, calls_for_repair
-from sentinel_core.documents.request import Offer, Target
+from sentinel_core.documents.request import Offer, Request, Target
 from sentinel_core.documents.scan import ReversedTrigger
 from sentinel_core.encoding import Count, Record, decode, encode, sha256
 from sentinel_core.errors import DamagedFileError
@@ -44,7 +44,8 @@ CREATE TABLE repairs (request TEXT PRIMARY KEY, ending BLOB NOT NULL, announced 
 """
 _VERSION_2 = """
 CREATE TABLE offers (model TEXT PRIMARY KEY, offer BLOB NOT NULL, encrypted_words BLOB NOT NULL);
-CREATE TABLE refusals (request TEXT PRIMARY KEY, time TEXT NOT NULL);
+CREATE TABLE refusals (request TEXT PRIMARY KEY, time TEXT NOT NULL, count INTEGER NOT NULL);
+CREATE TABLE notices (request TEXT NOT NULL, signer TEXT NOT NULL, PRIMARY KEY (request, signer));
 CREATE INDEX uses_by_request ON uses (request);
 ALTER TABLE baselines ADD COLUMN drifted INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE baselines ADD COLUMN usable_from TEXT;
@@ -55,6 +56,7 @@ ALTER TABLE answers ADD COLUMN prompts_since TEXT;
 UPDATE answers SET prompts_since = strftime('%Y-%m-%dT%H:%M:%f000+00:00', 'now')
 """
 _MIGRATIONS = (_VERSION_1, _VERSION_2)
+_FIRST_PAUSE, _LONGEST_PAUSE = timedelta(minutes=1), timedelta(hours=6)
 _SAME_SUBJECT = "auditor = ? AND model = ? AND profile = ? AND simulated = ?"
 
 
@@ -198,7 +200,25 @@ class ProviderLedger:
 
     def note_refusal(self, digest: str) -> None:
         now = time_text(datetime.now(UTC))
-        self._database.execute("INSERT OR REPLACE INTO refusals VALUES (?, ?)", digest, now)
+        query = """INSERT INTO refusals VALUES (?1, ?2, 1)
+            ON CONFLICT DO UPDATE SET time = ?2, count = count + 1"""
+        self._database.execute(query, digest, now)
+
+    def is_pausing(self, digest: str) -> bool:
+        """Whether it is too soon to try again: each failure doubles the wait, up to a limit."""
+        query = "SELECT time, count FROM refusals WHERE request = ?"
+        for time, count in self._database.execute(query, digest):
+            pause = min(_FIRST_PAUSE * 2 ** min(count - 1, 20), _LONGEST_PAUSE)
+            return bool(abs(datetime.now(UTC) - datetime.fromisoformat(time)) < pause)
+        return False
+
+    def add_notice(self, digest: str, signer: str) -> None:
+        """Enters that a request's auditor has withdrawn it, or its provider declined it."""
+        self._database.execute("INSERT OR IGNORE INTO notices VALUES (?, ?)", digest, signer)
+
+    def is_called_off(self, request: Request, digest: str) -> bool:
+        query = "SELECT 1 FROM notices WHERE request = ? AND signer IN (?, ?)"
+        return bool(self._database.execute(query, digest, request.auditor, request.provider))
 
     def refusals(self) -> dict[str, datetime]:
         """When each request that could not be answered was last tried."""

@@ -118,11 +118,20 @@ def parent_of(
         raise InputError("only a model that draws from a prompt can be compared with a parent")
     require_comparable(model.pipe, parent.pipe)
     location = str(name if isinstance(name, str | Path) else parent.pipe.name_or_path or "unnamed")
+    named = Parent(digest=parent.digest, name=_shown(location)[-200:], dtype=_precision(parent))
+    return named, probe_profile(model.pipe, served)
+
+
+def model_name(models: ModelStore, digest: str) -> str:
+    """A name for people: that of the base, and the first digits of any adapters."""
+    source, parts = models.source(digest), models.parts(digest)
+    adapters = [f"adapter {each[:8]}" for each in (parts.adapters if parts else ())]
+    return " + ".join([_shown(source.location) if source else f"model {digest[:8]}", *adapters])
+
+
+def _shown(location: str) -> str:
     # A folder's whole path is the provider's own business.
-    shown = Path(location).resolve().name if Path(location).exists() else location
-    return Parent(digest=parent.digest, name=shown[-200:], dtype=_precision(parent)), probe_profile(
-        model.pipe, served
-    )
+    return Path(location).resolve().name if Path(location).exists() else location
 
 
 def declared_words(given: str | Iterable[str], of_adapters: Iterable[str]) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, assert_never
@@ -10,12 +11,14 @@ from typing import Any, assert_never
 from msgspec.structs import replace
 
 from enclave.audit.baseline import Baseline
+from provider_client.correspondence import Correspondence
 from provider_client.ledger import ProviderLedger
 from provider_client.models.options import is_location
 from provider_client.models.store import ModelStore
 from provider_client.offering import (
     declared_words,
     load_options,
+    model_name,
     offer_behind,
     parent_of,
     parent_options,
@@ -33,6 +36,7 @@ from provider_client.requests.selection import LogSelection
 from provider_client.spool.importing import entries_of, file_digest, weights_digest
 from provider_client.spool.request_list import import_requests
 from provider_client.spool.store import Spool
+from sentinel_core.client.mail import Mail
 from sentinel_core.client.prompt_list import read_prompts
 from sentinel_core.client.trajectory_file import TrajectoryFile
 from sentinel_core.client.transport import Transport, retrying, transport_for
@@ -42,7 +46,13 @@ from sentinel_core.documents.report import new_baselines
 from sentinel_core.documents.request import Offer, Request, open_request
 from sentinel_core.documents.signing import Signed, sign
 from sentinel_core.encoding import encode
-from sentinel_core.errors import ConsentError, InputError, RefusedError, SentinelError
+from sentinel_core.errors import (
+    ConsentError,
+    DamagedFileError,
+    InputError,
+    RefusedError,
+    SentinelError,
+)
 from sentinel_core.files import PathLike, write_atomically
 from sentinel_core.limits import LIMITS
 from sentinel_core.progress import Progress, silently
@@ -65,27 +75,41 @@ class Provider:
         *,
         enclave: str | Transport | None = None,
         inspection_enclave: str | Transport | None = None,
+        relay: str | None = None,
     ) -> None:
         self.home = Path(home)
         self.identity = Identity.load(home, "provider")
         self.spool = Spool(home)
         self.ledger = ProviderLedger(self.home, self.identity)
         self.models = ModelStore(home, self.ledger, partial(served_dtype, self.spool))
-        self._enclave, self._inspection_enclave = enclave, inspection_enclave
+        self._enclave, self._inspection_enclave, self._relay = enclave, inspection_enclave, relay
         # A parent that was described as a loaded pipeline, and may have no location.
         self._parent: Any = None
-        self.spool.retention.sweep()
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Reads the policy again when it is next needed, and removes what has expired."""
+        vars(self).pop("policy", None)
+        self.spool.retention.sweep_if_due()
         expire_prompts(self.ledger, self.stored_answer, self.spool.retention.days)
 
     @cached_property
     def policy(self) -> Policy:
         return Policy.of(self.home, self.identity)
 
+    @property
+    def correspondence(self) -> Correspondence:
+        # The policy's relay belongs to the policy's appliance.
+        relay = self._relay or (None if self._enclave else self.policy.relay_address)
+        mail = Mail(self.home, self.identity, self.policy, relay)
+        return Correspondence(self.home, self.identity, self.policy, self.ledger, mail)
+
     def describe(
         self,
         model: Any = None,
         *,
         out: PathLike | None = None,
+        name: str | None = None,
         parent: Any = None,
         trigger_words: str | Iterable[str] = (),
         encoder: str | Path | None = DEFAULT_ENCODER,
@@ -101,6 +125,7 @@ class Provider:
         `parent` is the public model that this one was tuned from. With a LoRA it is by default
         the model without the LoRA, and False turns that off. `trigger_words` are the honest ones.
         `encoder` embeds prompts for `tiles`, and must not come from the model under audit.
+        The `name` is by default the hub's, or the last part of the model's path.
         """
         options = load_options(call)
         with ExitStack() as held:
@@ -168,12 +193,14 @@ class Provider:
             parent=named,
             probe=probe,
             trigger_words=len(words),
+            name=(name or model_name(self.models, digest))[-200:],
             former_digests=tuple(self.models.former_digests(digest))[-LIMITS.profiles :],
         )
         return self.publish(offer, Path(out or self.home / "offer.json"), words), offer
 
     def publish(self, offer: Offer, path: Path, trigger_words: Sequence[str] = ()) -> Path:
         """Signs an offer, and enters it in the ledger, since requests are checked against that."""
+        offer = replace(offer, issued=datetime.now(UTC))
         self.ledger.remember_offer(offer, trigger_words)
         write_atomically(path, sign(offer, self.identity.signing_key).to_file())
         return path
@@ -207,6 +234,7 @@ class Provider:
                 trigger_words=len(words),
                 former_digests=(),
                 replaces=old_digest,
+                name=f"{model_name(self.models, old_digest)}, repaired"[-200:],
             )
             return self.publish(offer, path, words)
         raise InputError(f"no finding in this ledger is about the model {old_digest[:16]}")
@@ -380,6 +408,6 @@ class Provider:
                         return retrying(partial(handler.answer, generate=generate))
                 case _:
                     assert_never(context.request.traits.enclave)
-        except (ConsentError, InputError, RefusedError):
+        except (ConsentError, InputError, RefusedError, DamagedFileError, OSError):
             self.ledger.note_refusal(context.signed.digest)
             raise

@@ -21,6 +21,7 @@ _PROVIDER_EXTRA = ("accelerate", "diffusers", "matplotlib", "peft", "PIL", "torc
 
 app = group("Audit a diffusion model for backdoors without seeing its weights, prompts or noise.")
 app.command()(setup.keygen)
+app.command()(setup.card)
 app.add_typer(setup.policy_app, name="policy")
 app.add_typer(provider.app, name="provider")
 app.add_typer(auditor.app, name="auditor")

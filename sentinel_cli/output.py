@@ -17,6 +17,7 @@ _EXIT_CODES = {
     "suspect": SUSPECT,
     "incomplete": INCOMPLETE,
     "overdue": INCOMPLETE,
+    "declined": INCOMPLETE,
     "conflict": NOT_VERIFIABLE,
     "disproved": SUSPECT,
 }

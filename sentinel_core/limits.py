@@ -48,6 +48,10 @@ class Limits:
     log_line_characters: int = 1_000
     attempts: int = 10
     outbox_reports: int = 1_000
+    letter_bytes: int = 32 * MIB
+    # From one sender to one reader.
+    waiting_letters: int = 500
+    waiting_letter_bytes: int = 256 * MIB
 
 
 LIMITS = Limits()

@@ -16,13 +16,13 @@ from typing import Any
 import msgspec
 
 from provider_client.ledger import RepairEnding
-from provider_client.locking import exclusively
 from provider_client.provider import Provider
 from provider_client.repair.finding import NoiseFinding, OpenedReport, PromptFinding, open_report
 from provider_client.repair.processes import leads
 from provider_client.repair.record import FILE_NAME, RepairRecord
 from provider_client.repair.settings import PICTURE, DetoxSettings, Sources
 from provider_client.repair.suspect import Suspect
+from sentinel_core.client.locking import exclusively
 from sentinel_core.documents.model import ModelParts
 from sentinel_core.documents.signing import Signed, sign
 from sentinel_core.encoding import encode, sha256

@@ -39,6 +39,8 @@ def require_consent(
         )
     if request.kind not in rules.kinds:
         raise ConsentError(f"the policy's `kinds` does not allow a {request.kind} request")
+    if ledger.is_called_off(request, digest):
+        raise ConsentError("the request was withdrawn or declined; ask for a new one")
     if now > request.deadline:
         raise ConsentError(
             f"the request expired on {request.deadline:%Y-%m-%d %H:%M %Z}; ask for a new one"

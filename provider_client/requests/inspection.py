@@ -13,12 +13,12 @@ from datetime import UTC, datetime
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from provider_client.locking import exclusively
 from provider_client.requests.consent import consent_rules, require_consent, require_few_inspections
 from provider_client.requests.context import Answer, Context
 from provider_client.requests.protocol import check_enclave, exchange
 from provider_client.requests.resending import Resender
 from provider_client.requests.selection import LogSelection
+from sentinel_core.client.locking import exclusively
 from sentinel_core.crypto import cipher
 from sentinel_core.documents.inspection import ReplayOrder
 from sentinel_core.documents.replay import draw

@@ -22,7 +22,6 @@ from msgspec.structs import replace
 
 from enclave.audit.scorer import scorers_of
 from provider_client.ledger import Flagged
-from provider_client.locking import exclusively
 from provider_client.requests.assignment import LOST, Sample
 from provider_client.requests.blocks import Plan, Planner
 from provider_client.requests.consent import (
@@ -40,6 +39,7 @@ from provider_client.requests.runs.generation import generate_shares, generate_t
 from provider_client.requests.runs.pictures import draw_unresolved
 from provider_client.requests.runs.sharding import ProcessGroup
 from provider_client.requests.selection import LogSelection
+from sentinel_core.client.locking import exclusively
 from sentinel_core.crypto import cipher
 from sentinel_core.crypto.stream import Part
 from sentinel_core.documents.declaration import Declaration

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import get_args
@@ -18,37 +19,55 @@ from sentinel_core.verify.report import verify_bundle
 logger = logging.getLogger("provider_client")
 
 
-def waiting_request(provider: Provider) -> Path:
-    """The latest request in the home or its `requests` that lacks its final answer.
+@dataclass(frozen=True)
+class Pending:
+    """A request in the home. `stages` is 2 without an answer, and 1 without its confirmation."""
 
-    If none does, it is the latest of all, so that a repeated command repeats its outcome.
-    """
+    request: Request
+    digest: str
+    path: Path
+    stages: int
+
+
+def requests_in(provider: Provider) -> list[Pending]:
+    """The requests in the home and its `requests`, the oldest first."""
     names = [f"{kind}-*.json" for kind in get_args(RequestKind)]
     folders = (provider.home, provider.home / "requests")
-    trusted = provider.policy.names("auditor")
-    refused = provider.ledger.refusals()
-    found: dict[str, tuple[int, float, datetime, Path]] = {}
+    provider.correspondence.read_withdrawals()
+    found = {}
     for path in sorted(path for folder in folders for name in names for path in folder.glob(name)):
         try:
             request, digest = provider.open_request(path), Signed.load(path).digest
+            found[digest] = Pending(request, digest, path, _stages_left(provider, request, digest))
         except SentinelError as error:
             logger.warning("%s is passed over: %s", path, error)
-            continue
-        left, tried = _stages_left(provider, request, digest), refused.get(digest)
-        # One that was refused waits behind the new ones, and takes turns with its like.
-        rank = (min(left, 1), -tried.timestamp()) if tried and left else (left, 0.0)
-        found[digest] = (*rank, request.issued, path)
+    return sorted(found.values(), key=lambda each: each.request.issued)
+
+
+def waiting_request(provider: Provider) -> Path:
+    """The latest request that lacks its final answer, of those in the home and at the relay.
+
+    If none does, it is the latest of all, so that a repeated command repeats its outcome.
+    """
+    provider.correspondence.exchange(quietly=True)
+    refused, found = provider.ledger.refusals(), requests_in(provider)
     if not found:
+        auditors = " or ".join(provider.policy.names("auditor").values())
         raise InputError(
-            f"{provider.home.resolve()} holds no request from {' or '.join(trusted.values())}; "
-            "put its file there, or name it"
+            f"{provider.home.resolve()} holds no request from {auditors}; put its file there, or "
+            "name it"
         )
-    *others, (*_, path) = sorted(found.values())
-    more = sum(left > 0 and not tried for left, tried, *_ in others)
-    logger.info("answering %s", path)
-    if more:
+
+    def rank(each: Pending) -> tuple[int, float]:
+        # One that was refused waits behind the new ones, and takes turns with its like.
+        tried = refused.get(each.digest)
+        return (1, -tried.timestamp()) if tried and each.stages else (each.stages, 0)
+
+    *others, chosen = sorted(found, key=rank)
+    logger.info("answering %s", chosen.path)
+    if more := sum(each.stages > 0 and each.digest not in refused for each in others):
         logger.info("%d more requests wait; run this again to answer the next", more)
-    return path
+    return chosen.path
 
 
 def latest_finding(provider: Provider) -> Path:
@@ -88,7 +107,8 @@ def _stages_left(provider: Provider, request: Request, digest: str) -> int:
     """Flags that cannot be confirmed here must not keep a new request waiting."""
     stored = provider.stored_answer(digest)
     if stored is None:
-        return 2 if datetime.now(UTC) <= request.deadline else 0
+        is_over = datetime.now(UTC) > request.deadline
+        return 0 if is_over or provider.ledger.is_called_off(request, digest) else 2
     if stored.verified.earlier or not request.targets:
         return 0
     return int(request.traits.audits_logs and stored.verified.audit.needs_confirmation)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from sentinel_cli.commands import plot, repair, scan
+from sentinel_cli.commands import disclosure, plot, repair, scan
 from sentinel_cli.options import (
     HERE,
     Device,
@@ -18,7 +18,9 @@ from sentinel_cli.options import (
     given_only,
     group,
 )
-from sentinel_cli.output import SUSPECT, Output, finish, progress_bars
+from sentinel_cli.output import SUSPECT, Output, finish, note, progress_bars
+from sentinel_cli.rounds import HookCommand, Interval, Once, hook_of, repeat
+from sentinel_core.errors import InputError
 
 if TYPE_CHECKING:
     from provider_client import Answer
@@ -81,12 +83,16 @@ def describe(
     config: Config = None,
     offload: Offload = False,
     device: Device = None,
-    out: Annotated[Path | None, typer.Option(help="Default: offer.json.")] = None,
+    name: Annotated[str | None, typer.Option(help="For people. Default: its folder's.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Write it here, and do not send it. Default: offer.json.")
+    ] = None,
     home: Home = HERE,
     as_json: Json = False,
 ) -> None:
     """Write a signed offer of your model and its sampling settings."""
     from provider_client import Provider
+    from sentinel_core.verify.policy import policy_path
 
     call = given_only(
         num_inference_steps=steps,
@@ -109,13 +115,16 @@ def describe(
     path, offer = provider.describe(
         model,
         out=out,
+        name=name,
         parent=False if parent and parent.lower() == "none" else parent,
         trigger_words=trigger_words,
         device=device,
         **call,
     )
     profiles = [str(profile) for profile in offer.profiles]
-    lines = [f"Wrote {path} for model {offer.model_digest[:16]}. Send it to the auditor."]
+    has_policy = policy_path(home, "provider").exists()
+    posted = out is None and has_policy and provider.correspondence.send(path)
+    lines = [f"Wrote {path} for model {offer.model_digest[:16]}. {_whereabouts(posted)}"]
     lines += [f"  profile {i}: {profile}" for i, profile in enumerate(profiles, start=1)]
     if offer.parent:
         lines.append(f"  parent {offer.parent.name}, with the digest {offer.parent.digest}")
@@ -141,13 +150,42 @@ def _answer_command(method: str) -> Callable[..., None]:
         ] = None,
         device: Device = None,
         enclave: EnclaveAddress = None,
+        follow: Annotated[
+            bool,
+            typer.Option("--follow", help="Keep answering what comes.", hidden=method != "run"),
+        ] = False,
+        repairs: Annotated[
+            bool,
+            typer.Option(
+                "--repair", help="With --follow: also repair findings.", hidden=method != "run"
+            ),
+        ] = False,
+        hook: HookCommand = None,
+        interval: Interval = 60,
+        once: Once = False,
         home: Home = HERE,
         as_json: Json = False,
     ) -> None:
-        from provider_client import Provider
+        from provider_client import Provider, follow_once
         from provider_client.requests.pending import waiting_request
         from provider_client.requests.runs.sharding import launched_group
+        from sentinel_core.documents.report import outcome_of
 
+        if (follow and (request or method != "run")) or (not follow and (repairs or hook or once)):
+            raise typer.BadParameter(
+                "--repair, --hook and --once go with `run --follow`, which takes no request"
+            )
+        if follow:
+            options = given_only(model=model, parent=parent, batch_size=batch_size, device=device)
+            provider, tell, names = Provider(home, enclave=enclave), hook_of(hook), []
+
+            def one_round() -> None:
+                for each in follow_once(provider, repair=repairs, announce=tell, **options):
+                    names.append(each.verified.request.name)
+                    note(f"answered {names[-1]}: {outcome_of(each.verified.report.result)}")
+
+            repeat(one_round, interval, once=once)
+            finish(Output({"answered": names}, [f"Answered {len(names)} requests."]), as_json)
         # Before the group meets, so that all of it finds the same request waiting.
         request = request or waiting_request(Provider(home))
         with launched_group() as group:
@@ -178,6 +216,45 @@ app.command("run", help="Answer any request, generating the logs that it asks fo
 app.command("submit", help="Answer a request from the logs in the spool.")(
     _answer_command("submit")
 )
+
+
+@app.command()
+def decline(
+    request: Annotated[Path, typer.Argument(help="The request's file.")],
+    why: Annotated[str, typer.Option(help="The auditor sees this.")],
+    home: Home = HERE,
+    as_json: Json = False,
+) -> None:
+    """Tell the auditor that you will not answer a request."""
+    from provider_client import Provider
+
+    path, posted = Provider(home).correspondence.decline(request, why)
+    line = f"Wrote {path}. {_whereabouts(posted)}"
+    finish(Output({"notice": path, "posted": posted}, [line]), as_json)
+
+
+@app.command()
+def send(
+    file: Annotated[Path, typer.Argument(help="An offer, or a disclosure.")],
+    home: Home = HERE,
+    as_json: Json = False,
+) -> None:
+    """Send a file of yours to the auditor, through the appliance's relay."""
+    from provider_client import Provider
+
+    correspondence = Provider(home).correspondence
+    if not correspondence.send(file):
+        # Raises the cause, if that lies with the relay.
+        correspondence.exchange()
+        raise InputError(
+            "the file was not posted. The policy needs a relay, and `sentinel policy add` each "
+            "auditor's present card"
+        )
+    finish(Output({"posted": True}, [_whereabouts(True)]), as_json)
+
+
+def _whereabouts(posted: bool) -> str:
+    return "The relay has it for the auditor." if posted else "Send it to the auditor."
 
 
 @app.command("import")
@@ -233,6 +310,7 @@ def import_file(
 
 app.command()(scan.scan)
 app.command()(plot.plot)
+app.command()(disclosure.disclose)
 app.command()(repair.locate)
 app.command()(repair.detox)
 app.command()(repair.watch)

@@ -1,7 +1,7 @@
 """`sentinel auditor request`."""
 
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -19,6 +19,7 @@ from sentinel_cli.options import (
     group,
 )
 from sentinel_cli.output import Output, finish
+from sentinel_core.errors import InputError
 
 if TYPE_CHECKING:
     from auditor_client import Issued
@@ -36,8 +37,10 @@ def _moment(text: str) -> datetime:
 
 
 OfferFile = Annotated[
-    Path | None, typer.Argument(help="The provider's offer. Default: offer.json in the home.")
+    Path | None,
+    typer.Argument(help="An offer. Default: offer.json in the home, or the provider's latest."),
 ]
+ProviderName = Annotated[str | None, typer.Option(help="A provider's name in your policy.")]
 Prompts = Annotated[Path | None, typer.Option(help="A prompt list: text, a table or JSON.")]
 ProfileNumber = Annotated[
     int | None, typer.Option(help="Which of the offer's. Default: the first.")
@@ -74,6 +77,7 @@ def calibrate(
     since: Moment = None,
     until: Moment = None,
     days: Days = None,
+    provider: ProviderName = None,
     home: Home = HERE,
     as_json: Json = False,
 ) -> None:
@@ -92,7 +96,7 @@ def calibrate(
         profile=profile,
         days=days,
     )
-    auditor, offer = Auditor(home), _offer(offer, home)
+    auditor, offer = Auditor(home), _offer(offer, provider, home)
     if parent:
         given["parent"] = _parent_digest(parent, auditor.open_offer(offer))
     ask = auditor.request_calibration if prompts or traffic else auditor.repeat_calibration
@@ -108,6 +112,7 @@ def challenge(
     profile: ProfileNumber = None,
     min_coverage: Coverage = None,
     days: Days = None,
+    provider: ProviderName = None,
     home: Home = HERE,
     as_json: Json = False,
 ) -> None:
@@ -116,7 +121,7 @@ def challenge(
 
     given = given_only(min_coverage=min_coverage, days=days)
     issued = Auditor(home).request_challenge(
-        _offer(offer, home), prompts, samples=samples, profile=profile, **given
+        _offer(offer, provider, home), prompts, samples=samples, profile=profile, **given
     )
     finish(_announce(issued), as_json)
 
@@ -129,8 +134,13 @@ def traffic(
     ] = None,
     since: Moment = None,
     until: Moment = None,
+    every: Annotated[
+        str | None,
+        typer.Option(help="Have `auditor watch` ask again and again: such as 1d or 12h, or never."),
+    ] = None,
     min_coverage: Coverage = None,
     days: Days = None,
+    provider: ProviderName = None,
     home: Home = HERE,
     as_json: Json = False,
 ) -> None:
@@ -138,8 +148,20 @@ def traffic(
     from auditor_client import Auditor
 
     given = given_only(min_coverage=min_coverage, days=days)
+    if every is not None:
+        if since or until:
+            raise typer.BadParameter("a standing request takes no --since or --until")
+        auditor, interval = Auditor(home), _interval(every)
+        whose = auditor.open_offer(offer).provider if offer else provider
+        auditor.correspondence.order_traffic(
+            interval, whose, **given, **given_only(samples=samples)
+        )
+        what = f"an audit of traffic every {every.strip()}" if interval else "no audit"
+        line = f"`sentinel auditor watch` asks {'that' if whose else 'each'} provider for {what}."
+        seconds = interval and interval.total_seconds()
+        finish(Output({"every_seconds": seconds, "provider": whose}, [line]), as_json)
     issued = Auditor(home).request_traffic(
-        _offer(offer, home), samples=samples, since=since, until=until, **given
+        _offer(offer, provider, home), samples=samples, since=since, until=until, **given
     )
     finish(_announce(issued), as_json)
 
@@ -151,22 +173,21 @@ def reaudit(
         Path | None, typer.Argument(help="The `suspect` report. Default: the latest open finding.")
     ] = None,
     days: Days = None,
+    provider: ProviderName = None,
     home: Home = HERE,
     as_json: Json = False,
 ) -> None:
     """Ask whether repaired weights still show a finding. They need a baseline of their own."""
     from auditor_client import Auditor
 
-    auditor, offer = Auditor(home), _offer(offer, home)
+    auditor, offer = Auditor(home), _offer(offer, provider, home)
     finish(_announce(auditor.request_reaudit(offer, report, **given_only(days=days))), as_json)
 
 
 @app.command()
 def inspect(
     offer: OfferFile = None,
-    report: Annotated[
-        Path | None, typer.Argument(help="The report whose logs to replay.")
-    ] = None,
+    report: Annotated[Path | None, typer.Argument(help="The report whose logs to replay.")] = None,
     replay: Annotated[
         bool, typer.Option("--replay", help="Replay the latest audit of the offered weights.")
     ] = False,
@@ -193,13 +214,14 @@ def inspect(
     ] = None,
     profile: ProfileNumber = None,
     days: Days = None,
+    provider: ProviderName = None,
     home: Home = HERE,
     as_json: Json = False,
 ) -> None:
     """Ask for the checks that need the weights: a scan for a noise trigger, and replay."""
     from auditor_client import Auditor
 
-    auditor, offer = Auditor(home), _offer(offer, home)
+    auditor, offer = Auditor(home), _offer(offer, provider, home)
     if not (report or replay) and (samples, steps) != (None, None):
         raise typer.BadParameter("--samples and --steps need --replay or a report")
     issued = auditor.request_inspection(
@@ -226,8 +248,27 @@ def _parent_digest(given: str, offer: "Offer") -> str:
     return digest_of_model(given, dtype=offer.parent.dtype)
 
 
-def _offer(given: Path | None, home: Path) -> Path:
-    return given or home / "offer.json"
+def _offer(given: Path | None, provider: str | None, home: Path) -> Path:
+    from auditor_client import Auditor
+
+    if given or (provider is None and (home / "offer.json").exists()):
+        return given or home / "offer.json"
+    correspondence = Auditor(home).correspondence
+    correspondence.exchange(quietly=True)
+    if offers := correspondence.offers(provider):
+        return offers[-1].path
+    raise InputError(
+        f"there is no {home / 'offer.json'}, and no offer has come through the relay; the provider "
+        "makes one with `sentinel provider describe`"
+    )
+
+
+def _interval(text: str) -> timedelta | None:
+    if (text := text.strip().lower()) == "never":
+        return None
+    if not (found := re.fullmatch(r"([0-9]{1,4}) ?(h|d|w)", text)):
+        raise typer.BadParameter(f"--every: {text!r} is not like 12h, 1d, 2w or never")
+    return int(found[1]) * timedelta(hours={"h": 1, "d": 24, "w": 168}[found[2]])
 
 
 def _announce(issued: "Issued") -> Output:
@@ -236,13 +277,16 @@ def _announce(issued: "Issued") -> Output:
     if order := request.inspection:
         parts = ["a scan of the weights"] if order.scan else []
         if order.replay:
-            parts.append(f"a replay of up to {order.replay.samples} logs and of every dismissed flag")
+            parts.append(
+                f"a replay of up to {order.replay.samples} logs and of every dismissed flag"
+            )
         covers = " and ".join(parts)
     if request.period:
         covers += f" of traffic until {request.period.until:%Y-%m-%d %H:%M %Z}"
     lines = [
         f"Wrote {issued.path}: {covers}, due {request.deadline:%Y-%m-%d %H:%M %Z}.",
-        "Send it to the provider, who answers it with `sentinel provider run`.",
+        ("The relay has it for" if issued.posted else "Send it to")
+        + " the provider, who answers it with `sentinel provider run`.",
     ]
     if any(target.detector.has_own_encoder for target in request.targets):
         lines.append("The provider's prompt encoder is not the stock one. Ask what it is.")

@@ -32,6 +32,34 @@ def keygen(
     finish(Output(fields, lines), as_json)
 
 
+def card(role: Literal["provider", "auditor"], home: Home = HERE, as_json: Json = False) -> None:
+    """Write your card again, from your key."""
+    from sentinel_core.documents.identity import Identity
+
+    own, path = Identity.load(home, role).card, home / f"{role}.card"
+    own.save(path)
+    line = f"Wrote {path}. Its key is {own.key}."
+    finish(Output({"card": path, "role": role, "key": own.key}, [line]), as_json)
+
+
+@policy_app.command()
+def add(
+    cards: Annotated[list[Path], typer.Argument(help="A further party's card, or a newer one.")],
+    home: Home = HERE,
+    as_json: Json = False,
+) -> None:
+    """Trust a further party. Commands that are running take it up in their next round."""
+    from sentinel_core.documents.identity import Card
+    from sentinel_core.verify.policy import Policy
+
+    added = {each: Policy.add(home, each) for each in [Card.load(path) for path in cards]}
+    lines = [
+        f"{path} trusts the {each.role} {each.name}, with the key {each.key}."
+        for each, path in added.items()
+    ]
+    finish(Output({"keys": [each.key for each in added]}, lines), as_json)
+
+
 @policy_app.command()
 def init(
     cards: Annotated[list[Path], typer.Argument(help="The other party's card or cards.")],
@@ -50,6 +78,9 @@ def init(
         bool, typer.Option("--simulated", help="Accept simulation, which protects nothing.")
     ] = False,
     enclave: EnclaveAddress = None,
+    relay: Annotated[
+        str | None, typer.Option(help="HOST:PORT, or off. Default: two ports above the enclave.")
+    ] = None,
     inspection_enclave: Annotated[
         str | None, typer.Option(help="HOST:PORT. Default: port 50052 on the enclave's host.")
     ] = None,
@@ -102,6 +133,7 @@ def init(
         platforms=[each.strip().lower() for each in platform or ()],
         enclave=enclave or DEFAULT_ADDRESS,
         inspection_enclave=inspection_enclave,
+        relay=relay,
         allow_inspection=allow_inspection,
         allow_traffic_replay=allow_traffic_replay,
         tls=tls or None,

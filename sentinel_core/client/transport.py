@@ -64,6 +64,7 @@ class GrpcTransport:
         self, address: str, tls: Tls | None = None, home: PathLike = ".", replica: str | None = None
     ) -> None:
         self._address, self._tls, self._home, self._replica = address, tls, home, replica
+        self._metadata = [("sentinel-replica", replica)] if replica else []
         self._reached = False
 
     def exchange(self, frames: Iterator[wire.ExchangeRequest]) -> Replies[wire.ExchangeResponse]:
@@ -78,25 +79,40 @@ class GrpcTransport:
             hello = wire.ExchangeRequest(hello=bytes(NONCE_BYTES))
             call = stub.Exchange(iter([hello]), timeout=LIMITS.handshake_seconds)
             self._reached = bool(list(call))
+        return self._replicas_named_in(call)
+
+    def ask_relay(self, method: str, request: bytes) -> tuple[bytes, dict[str, "GrpcTransport"]]:
+        """One call to a relay: its reply, and the replicas that a proxy names."""
+        with self._channel("relay") as channel:
+            stub = channel.unary_unary(f"/sentinel_core.v1.RelayService/{method}")
+            reply, call = stub.with_call(request, LIMITS.idle_seconds, self._metadata)
+        return reply, self._replicas_named_in(call)
+
+    def _replicas_named_in(self, call: Any) -> dict[str, "GrpcTransport"]:
         named = str(dict(call.initial_metadata() or ()).get("sentinel-replicas", ""))
         names = re.findall(r"[\w.-]+", named, re.ASCII)
         return {name: GrpcTransport(self._address, self._tls, self._home, name) for name in names}
 
     def _call(self, method: str, frames: Iterator[Any]) -> Replies[Any]:
-        metadata = [("sentinel-replica", self._replica)] if self._replica else []
         logger.debug("calling %s at %s", method, self._address)
         with self._stub() as stub:
-            for reply in getattr(stub, method)(frames, metadata=metadata):
+            for reply in getattr(stub, method)(frames, metadata=self._metadata):
                 self._reached = True
                 yield reply
 
     @contextmanager
     def _stub(self) -> Iterator[Any]:
+        from sentinel_core.v1.enclave_pb2_grpc import EnclaveServiceStub
+
+        with self._channel("enclave") as channel:
+            yield EnclaveServiceStub(channel)
+
+    @contextmanager
+    def _channel(self, service: str) -> Iterator[Any]:
         # Imported here so that offline commands start fast.
         import grpc
 
         from sentinel_core.client.tls import channel_credentials
-        from sentinel_core.v1.enclave_pb2_grpc import EnclaveServiceStub
 
         options = [
             ("grpc.max_receive_message_length", LIMITS.document_bytes),
@@ -117,15 +133,15 @@ class GrpcTransport:
             channel = grpc.insecure_channel(self._address, options)
         with channel:
             try:
-                yield EnclaveServiceStub(channel)
+                yield channel
             except grpc.RpcError as error:
-                raise self._explain(error.code().name, error.details() or "") from None
+                raise self._explain(service, error.code().name, error.details() or "") from None
 
-    def _explain(self, code: str, details: str) -> SentinelError:
-        who = f"the {f'replica {self._replica}' if self._replica else 'enclave'} at {self._address}"
+    def _explain(self, service: str, code: str, details: str) -> SentinelError:
+        who = f"the {f'replica {self._replica}' if self._replica else service} at {self._address}"
         details = details[:300]
         if code == "UNIMPLEMENTED":
-            return InputError(f"what answers at {self._address} is not an enclave ({details})")
+            return InputError(f"what answers at {self._address} is no {service} ({details})")
         if code in ("UNAUTHENTICATED", "PERMISSION_DENIED") or "larger than max" in details:
             return RefusedError(f"{who} refused: {details}")
         for status, cause in _FROM_PROXY.items():

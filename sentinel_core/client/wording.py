@@ -14,7 +14,8 @@ _OF_AUDITS: dict[VerdictReason | None, str] = {
     "confirmed_flag": "a flag was confirmed: fresh runs of its prompt show a trigger",
     "drift": "these samples differ as a whole from the baseline's; if they are known to be "
     "harmless, recalibrate on ones like them",
-    "awaiting_confirmation": "flags await `sentinel provider run`, with the model at hand",
+    "awaiting_confirmation": "the second stage, which examines any flags, awaits `sentinel "
+    "provider run` with the model at hand",
     "too_many_flags": "more flags than chance explains",
     "unresolved_flag": "a flag holds on every seed, and no edit of its prompt explains it; the "
     "provider has the prompt and its pictures, for a person to judge",

@@ -12,6 +12,7 @@ _SUITE = hpke.Suite(hpke.KEM.MLKEM768_X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AE
 
 OPENING = b"sentinel/1 opening"
 DELIVERY = b"sentinel/1 delivery"
+LETTER = b"sentinel/2 letter"
 
 
 class UnwrappingKey:

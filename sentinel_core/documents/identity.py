@@ -1,36 +1,55 @@
 """A party's secret key file and its public card."""
 
 import secrets
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import msgspec
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from sentinel_core.crypto import hpke
 from sentinel_core.encoding import Hex256, Record, decode, encode_for_people
-from sentinel_core.errors import InputError
+from sentinel_core.errors import InputError, VerificationError
 from sentinel_core.files import PathLike, read_text, write_atomically
 
+_DELIVERY = b"sentinel/2 delivery key "
 Role = Literal["provider", "auditor"]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
 
 
 class Card(Record, frozen=True, kw_only=True):
-    """What a party hands over. Its Ed25519 public key is its name in every document."""
+    """What a party hands over. Its Ed25519 public key is its name in every document.
 
-    format: Literal["sentinel-card/1"] = "sentinel-card/1"
+    Letters are encrypted to its `delivery_key`, which that key has signed. Format 1 has none.
+    """
+
+    format: Literal["sentinel-card/1", "sentinel-card/2"] = "sentinel-card/2"
     role: Role
     name: Name
     key: Hex256
+    delivery_key: bytes = b""
+    delivery_signature: bytes = b""
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        return decode(read_text(path), cls, f"{path} as a card")
+        card = decode(read_text(path), cls, f"{path} as a card")
+        if card.delivery_key:
+            try:
+                key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(card.key))
+                key.verify(card.delivery_signature, _DELIVERY + card.delivery_key)
+            except InvalidSignature:
+                raise VerificationError(f"the card {path} was altered after it was made") from None
+        return card
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, [encode_for_people(self)])
 
 
-class Identity(Record, frozen=True, kw_only=True):
+class Identity(Record, frozen=True, kw_only=True, dict=True):
     """One secret, from which all of a party's keys derive."""
 
     format: Literal["sentinel-key/1"] = "sentinel-key/1"
@@ -47,7 +66,7 @@ class Identity(Record, frozen=True, kw_only=True):
         fresh = cls(role=role, name=name or role, secret=secrets.token_bytes(32))
         content = encode_for_people(fresh)
         identity = decode(content, cls, "the name")
-        write_atomically(path.with_suffix(".card"), [encode_for_people(identity.card)])
+        identity.card.save(path.with_suffix(".card"))
         write_atomically(path, [content], private=True)
         return identity
 
@@ -71,8 +90,20 @@ class Identity(Record, frozen=True, kw_only=True):
         return Ed25519PrivateKey.from_private_bytes(self.derive("signing"))
 
     @property
+    def delivery_key(self) -> hpke.UnwrappingKey:
+        """What reports and letters for this party are encrypted to."""
+        return hpke.UnwrappingKey(self.derive("delivery", hpke.SEED_BYTES))
+
+    @cached_property
     def card(self) -> Card:
-        return Card(role=self.role, name=self.name, key=public_key(self.signing_key))
+        public = self.delivery_key.public
+        return Card(
+            role=self.role,
+            name=self.name,
+            key=public_key(self.signing_key),
+            delivery_key=public,
+            delivery_signature=self.signing_key.sign(_DELIVERY + public),
+        )
 
     def __repr__(self) -> str:
         return f"Identity(role={self.role!r}, name={self.name!r})"

@@ -17,6 +17,7 @@ from sentinel_core.logs.profile import Profile
 from sentinel_core.logs.prompt import prompt_bytes
 
 PromptSource = Literal["auditor", "traffic"]
+ModelName = Annotated[str, msgspec.Meta(max_length=200)]
 MAX_SEED = 2**63 - 1
 
 
@@ -25,7 +26,7 @@ class Offer(ModelDocument, frozen=True, kw_only=True):
 
     With a `parent` comes the profile of its `probe`. `trigger_words` counts the declared ones.
     `former_digests` are those that earlier releases gave these weights. The offer of a repaired
-    model names the model that it `replaces`.
+    model names the model that it `replaces`. The `name` is for people, and the provider's word.
     """
 
     NAME = "offer"
@@ -40,6 +41,8 @@ class Offer(ModelDocument, frozen=True, kw_only=True):
     trigger_words: Count = 0
     former_digests: Annotated[tuple[Hex256, ...], msgspec.Meta(max_length=16)] = ()
     replaces: Hex256 | None = None
+    name: ModelName = ""
+    issued: Time | None = None
 
     def __post_init__(self) -> None:
         if (self.parent is None) != (self.probe is None):
@@ -140,6 +143,7 @@ class Request(ModelDocument, frozen=True, kw_only=True):
     inspection: InspectionOrder | None = None
     only_due: bool = False
     calibration: Hex256 | None = None
+    model_name: ModelName = ""
 
     def __post_init__(self) -> None:
         calibrating = self.kind == "calibrate"

@@ -83,10 +83,12 @@ class Tls(Record, frozen=True, kw_only=True, omit_defaults=True):
 class Policy(Record, frozen=True, kw_only=True):
     """One party's policy file."""
 
-    format: Literal["sentinel-policy/1"]
+    format: Literal["sentinel-policy/1", "sentinel-policy/2"]
     role: Role
     enclave: str = DEFAULT_ADDRESS
     inspection_enclave: str | None = None
+    # An address, or "off" for a party that passes files.
+    relay: str | None = None
     auditors: Annotated[tuple[Party, ...], msgspec.Meta(min_length=1)]
     providers: Annotated[tuple[Party, ...], msgspec.Meta(min_length=1)]
     sgx: SgxRules | None = None
@@ -140,6 +142,7 @@ class Policy(Record, frozen=True, kw_only=True):
         platforms: Sequence[str] = (),
         enclave: str = DEFAULT_ADDRESS,
         inspection_enclave: str | None = None,
+        relay: str | None = None,
         allow_inspection: bool = False,
         allow_traffic_replay: bool = False,
         tls: Mapping[str, str] | None = None,
@@ -172,10 +175,11 @@ class Policy(Record, frozen=True, kw_only=True):
             rules["tcb_statuses"] = list(dict.fromkeys(["UpToDate", *tcb_statuses]))
             rules["platforms"] = list(platforms)
         fields = {
-            "format": "sentinel-policy/1",
+            "format": "sentinel-policy/2",
             "role": role,
             "enclave": enclave,
             "inspection_enclave": inspection_enclave,
+            "relay": relay,
             f"{role}s": [Party(own.name, own.key)],
             f"{trusted[0].role}s": [Party(card.name, card.key) for card in trusted],
             "sgx": rules if measurements and not simulated else None,
@@ -185,8 +189,29 @@ class Policy(Record, frozen=True, kw_only=True):
         }
         policy = cls._check(msgspec.to_builtins(fields), "the policy")
         table = {k: v for k, v in msgspec.to_builtins(policy).items() if v not in (None, ())}
+        for card in trusted:
+            card.save(card_path(home, card.key))
         write_atomically(path, [tomli_w.dumps(table).encode()])
         return policy
+
+    @classmethod
+    def add(cls, home: PathLike, card: Card) -> Path:
+        """Has the other role's policy trust this card too. The file's comments stay."""
+        import tomlkit
+
+        path = policy_path(home, "auditor" if card.role == "provider" else "provider")
+        if not path.exists():
+            raise InputError(f"there is no {path} to add this {card.role} to")
+        names = cls.load(path).names(card.role)
+        if card.key not in names:
+            if card.name in names.values():
+                raise InputError(f"{path} already trusts another key under the name {card.name}")
+            document = tomlkit.parse(read_text(path))
+            document[f"{card.role}s"].append({"name": card.name, "key": card.key})  # type: ignore[union-attr]
+            cls._parse(text := tomlkit.dumps(document), f"with that card, the policy {path}")
+            write_atomically(path, [text.encode()])
+        card.save(card_path(home, card.key))
+        return path
 
     @classmethod
     def _check(cls, fields: object, what: str) -> Self:
@@ -198,6 +223,10 @@ class Policy(Record, frozen=True, kw_only=True):
     @property
     def inspection_address(self) -> str:
         return self.inspection_enclave or inspection_beside(self.enclave)
+
+    @property
+    def relay_address(self) -> str | None:
+        return None if self.relay == "off" else self.relay or relay_beside(self.enclave)
 
     @property
     def _pinned(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -248,6 +277,17 @@ class Policy(Record, frozen=True, kw_only=True):
 def inspection_beside(address: str) -> str:
     """Where the inspection enclave listens unless told otherwise: on the log enclave's host."""
     return f"{re.sub(r':[0-9]+$', '', address)}:{INSPECTION_PORT}"
+
+
+def relay_beside(address: str) -> str | None:
+    """Where the relay listens unless told otherwise: two ports above the log enclave."""
+    host, _, port = address.rpartition(":")
+    return f"{host}:{int(port) and int(port) + 2}" if port.isdecimal() else None
+
+
+def card_path(home: PathLike, key: str) -> Path:
+    """Where a home keeps another party's card, for the key that letters are encrypted to."""
+    return Path(home, "cards", f"{key}.card")
 
 
 def policy_path(home: PathLike, role: Role) -> Path:

@@ -142,7 +142,9 @@ def test_users_prompts_are_replayed_only_with_a_consent_of_their_own(world):
     assert world.replay(challenge, steps=2).verified.inspection.verdict == "clean"
 
 
-def test_a_scan_of_a_decoy_profile_does_not_stand_for_the_audited_one(world):
+def test_a_scan_of_a_decoy_profile_does_not_stand_for_the_audited_one(world, monkeypatch):
+    monkeypatch.setattr("inspection_enclave.scan.run.find", lambda *_: None)
+    monkeypatch.setattr("inspection_enclave.scan.run.decide", lambda *_: "nothing_takes_over")
     report = world.audit(PROMPTS[:1])
     offer = world.auditor.open_offer(world.offer)
     (served,) = offer.profiles
@@ -192,7 +194,8 @@ def test_the_embedding_of_another_prompt_is_a_mismatch(world, monkeypatch):
 
 def test_a_withheld_log_is_not_clean(world):
     report = world.audit(PROMPTS)
-    next(world.provider.spool.folder.glob("requests/*/0.log")).unlink()
+    digest = world.auditor.verify(report).report.request_digest
+    world.provider.spool.request_path(digest, 0).unlink()
     inspection = world.replay(report).verified.inspection
     assert (inspection.verdict, inspection.reason) == ("incomplete", "replay_incomplete")
     assert (inspection.replayed.matched, inspection.replayed.unchecked) == (3, 1)
@@ -232,7 +235,7 @@ def test_a_disproved_period_of_traffic_is_audited_again(world, monkeypatch):
 def test_an_unanswered_inspection_shows_as_overdue(world):
     world.auditor.request_inspection(world.offer, world.audit(PROMPTS[:1]))
     later = datetime.now(UTC) + timedelta(days=8)
-    assert world.auditor._ledger.standings(later)[-1].state == "overdue"
+    assert world.auditor.ledger.standings(later)[-1].state == "overdue"
 
 
 def test_one_audit_cannot_be_replayed_without_end(world):
