@@ -14,9 +14,12 @@ EnclaveAddress = Annotated[
 ]
 PolicyFile = Annotated[Path | None, typer.Option(help="Default: auditor-policy.toml.")]
 ModelLocation = Annotated[
-    str | None, typer.Option(help="A hub name or a folder. Default: as described.")
+    str | None, typer.Option(help="Where the model is now. Default: where `describe` found it.")
 ]
-Device = Annotated[str | None, typer.Option(help="Such as cuda:1. Default: a GPU if there is one.")]
+Device = Annotated[
+    str | None,
+    typer.Option(help="The device to run on, such as cuda:1. Default: a GPU if there is one."),
+]
 Detector = Annotated[
     Literal["parent", "tiles", "tnc"] | None,
     typer.Option(help="Default: parent if one is offered, or else tiles. The paper's is tnc."),

@@ -70,7 +70,10 @@ def _calibration(verified: VerifiedReport) -> tuple[dict[str, Any], list[str]]:
             f"({share:.1%})",
         ]
         if each.sensitivity:
-            lines += [f"  {line}" for line in coverage.sensitivity_lines(each.sensitivity)[:-1]]
+            lines += [
+                f"  {line}"
+                for line in coverage.sensitivity_lines(each.sensitivity, "This baseline")[:-1]
+            ]
         if each.set_aside:
             lines.append(f"  {each.set_aside} outliers were left out; audit this period's traffic")
     lines += [f"  {line}" for line in coverage.parent_lines(verified)]
@@ -128,7 +131,8 @@ def _audit(verified: VerifiedReport) -> tuple[dict[str, Any], list[str]]:
         *(f"  {count} unchecked: {why.replace('_', ' ')}" for why, count in unchecked.items()),
         *(
             f"  baseline {test.baseline[:16]} flagged {test.false_alarm_rate:.1%} of held-out "
-            f"clean prompts; count test: {test.outcome.replace('_', ' ')}"
+            "clean prompts"
+            + ("" if test.outcome == "within_chance" else f"; {test.outcome.replace('_', ' ')}")
             for test in result.count_tests
             if len(result.count_tests) <= _LISTED_BASELINES or test.outcome != "within_chance"
         ),

@@ -40,6 +40,13 @@ def plan_additions(
         except InputError as error:
             logger.warning("model %s cannot be calibrated: %s", digest[:16], error)
             continue
+        if stated := models.trigger_words(digest):
+            logger.warning(
+                "the adapters of model %s state these trigger words, which no audit will check; "
+                "look at what they draw: %s",
+                digest[:16],
+                ", ".join(stated),
+            )
         words = (*context.ledger.trigger_words(order.model_digest), *models.trigger_words(digest))
         additions.append(
             Addition(

@@ -133,7 +133,7 @@ class Assigner:
             wanted = self._slots[0].model.digest
             return f"it is from model {label.model_digest[:16]}, not {wanted[:16]}"
         if not label.profile.has_window:
-            return "the run has no step in the window"
+            return "the run has fewer than two logged steps"
         # Against the profile that it comes nearest to.
         differences = [self._slots[i].target.profile.differences(label.profile) for i in own]
         return min(differences, key=len) or "its prompt has a declared trigger word"

@@ -120,8 +120,9 @@ def require_company(context: "Context", paths: Sequence[Path]) -> None:
     is_new = not any(uses[name] for name in own)
     if sum(not (is_new and used) for used in uses.values()) >= least:
         raise ConsentError(
-            f"the period picks fewer than {least} requests (the policy's `min_period_requests`) "
-            "out of busier traffic; ask for a longer one"
+            f"this period holds fewer than {least} requests (the policy's `min_period_requests`) "
+            "although the hours around it were busier, so its verdict would single out those "
+            "users; ask for a longer period"
         )
 
 

@@ -153,7 +153,7 @@ def withdraw(
 def watch(
     hook: HookCommand = None,
     prompts: Annotated[
-        Path | None, typer.Option(help="For a provider's first calibration. Later ones repeat it.")
+        Path | None, typer.Option(help="Prompts for a provider's first calibration.")
     ] = None,
     samples: Annotated[int | None, typer.Option(help="Of that calibration. Default: 500.")] = None,
     parent: Annotated[

@@ -129,7 +129,8 @@ def describe(
     if offer.parent:
         lines.append(f"  parent {offer.parent.name}, with the digest {offer.parent.digest}")
     if offer.trigger_words:
-        lines.append(f"  {offer.trigger_words} trigger word(s) declared")
+        words = ", ".join(provider.ledger.trigger_words(offer.model_digest))
+        lines.append(f"  declared trigger words, which no audit will check: {words}")
     fields = {
         "offer": path,
         "model_digest": offer.model_digest,
@@ -247,8 +248,8 @@ def send(
         # Raises the cause, if that lies with the relay.
         correspondence.exchange()
         raise InputError(
-            "the file was not posted. The policy needs a relay, and `sentinel policy add` each "
-            "auditor's present card"
+            "the file was not posted: the policy has no relay, or an auditor's card is too old to "
+            "take letters. Get a new card from the auditor, and run `sentinel policy add CARD`"
         )
     finish(Output({"posted": True}, [_whereabouts(True)]), as_json)
 

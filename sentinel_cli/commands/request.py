@@ -43,7 +43,7 @@ OfferFile = Annotated[
 ProviderName = Annotated[str | None, typer.Option(help="A provider's name in your policy.")]
 Prompts = Annotated[Path | None, typer.Option(help="A prompt list: text, a table or JSON.")]
 ProfileNumber = Annotated[
-    int | None, typer.Option(help="Which of the offer's. Default: the first.")
+    int | None, typer.Option(help="Which of the offer's profiles, counted from 1.")
 ]
 Moment = Annotated[
     datetime | None,
@@ -192,7 +192,8 @@ def inspect(
         bool, typer.Option("--replay", help="Replay the latest audit of the offered weights.")
     ] = False,
     scan: Annotated[
-        bool | None, typer.Option(help="Default: yes, but beside a replay only once.")
+        bool | None,
+        typer.Option(help="Whether to scan. Default: yes, but beside a replay only once."),
     ] = None,
     method: Annotated[
         Literal["default", "paper"], typer.Option(help="`paper` is TERD's full schedule.")
@@ -203,7 +204,7 @@ def inspect(
     reference: ScanReference = None,
     samples: Annotated[int | None, typer.Option(help="Logs to replay. Default: 128.")] = None,
     steps: Annotated[
-        int | None, typer.Option(help="To recompute in each. Default: 6 or more.")
+        int | None, typer.Option(help="Steps to recompute in each log. Default: 6 or more.")
     ] = None,
     trial: Annotated[
         list[int] | None, typer.Option(help="Replay the trial with this sample number for certain.")
@@ -273,7 +274,7 @@ def _interval(text: str) -> timedelta | None:
 
 def _announce(issued: "Issued") -> Output:
     request = issued.request
-    covers = f"{request.samples or 'all'} samples"
+    covers = f"{request.samples} samples"
     if order := request.inspection:
         parts = ["a scan of the weights"] if order.scan else []
         if order.replay:
@@ -282,21 +283,26 @@ def _announce(issued: "Issued") -> Output:
             )
         covers = " and ".join(parts)
     if request.period:
-        covers += f" of traffic until {request.period.until:%Y-%m-%d %H:%M %Z}"
+        traffic = f"the traffic until {request.period.until:%Y-%m-%d %H:%M %Z}"
+        covers = f"{covers} of {traffic}" if request.samples else traffic
     lines = [
         f"Wrote {issued.path}: {covers}, due {request.deadline:%Y-%m-%d %H:%M %Z}.",
         ("The relay has it for" if issued.posted else "Send it to")
         + " the provider, who answers it with `sentinel provider run`.",
     ]
     if any(target.detector.has_own_encoder for target in request.targets):
-        lines.append("The provider's prompt encoder is not the stock one. Ask what it is.")
+        lines.append(
+            "The provider's prompt encoder is not the stock one, and could hide a backdoor from the "
+            "detector tiles. Ask which one it is."
+        )
     own = request.targets[:1]
     if any(
         t.detector.traits.uses_encoder and t.profile.follows_from_prompt and not t.detector.encoder
         for t in own
     ):
         lines.append(
-            "The offer has no prompt encoder, so a picture that was not asked for can pass."
+            "The offer has no prompt encoder, so the detector tiles cannot notice that a picture "
+            "differs from its prompt."
         )
     fields = {
         "request": issued.path,

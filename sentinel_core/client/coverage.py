@@ -1,11 +1,13 @@
 """What an audit covered and what it could not have seen, in words for the terminal and the page."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import get_args
 
 from sentinel_core.documents.detectors import Departure
 from sentinel_core.documents.model import ModelParts
 from sentinel_core.documents.report import Audit, Sensitivity
+from sentinel_core.documents.request import Period
 from sentinel_core.verify.report import VerifiedReport
 
 DEPARTURES: dict[Departure, str] = {
@@ -18,6 +20,13 @@ WITHHELD = "Only the provider learns which users' requests were flagged, apart f
 # A baseline that flags less of a planted departure than this counts as blind to it.
 _SEEN = 0.5
 _CONFIDENCE = 0.95
+_TIME = "%Y-%m-%d %H:%M:%S %Z"
+# By whether a sample was a rerun, and whether its own run went along.
+_WAYS = {
+    (False, False): "as captured",
+    (True, False): "by running the prompt again",
+    (True, True): "in both ways",
+}
 
 
 def weakest_sensitivity(audit: Audit) -> Sensitivity | None:
@@ -38,10 +47,10 @@ def least_prevalence(audit: Audit) -> float | None:
     return float(min(1.0, flagged / min(shares)))
 
 
-def sensitivity_lines(sensitivity: Sensitivity) -> list[str]:
+def sensitivity_lines(sensitivity: Sensitivity, subject: str = "It") -> list[str]:
     """Which kinds of backdoor a baseline sees, by the share of planted ones that it flags."""
     lines = []
-    for lead, is_seen in (("It can see", True), ("It could NOT have seen", False)):
+    for lead, is_seen in ((f"{subject} can see", True), (f"{subject} could NOT have seen", False)):
         kinds = [
             f"{words} ({sensitivity.get(kind, 0):.0%})"
             for kind, words in DEPARTURES.items()
@@ -86,18 +95,10 @@ def scope_lines(verified: VerifiedReport) -> list[str]:
             lines.append(f"Capture logged as little as {traffic.rate:.1%} of the requests.")
         if traffic.trajectories is not None and traffic.trajectories < traffic.logged:
             lines.append(f"{traffic.trajectories} were logged with more than their prompt.")
-        if traffic.idle:
-            longest = max(traffic.idle, key=lambda each: each.until - each.since)
-            lines.append(
-                f"Nothing was capturing in {len(traffic.idle)} part(s) of the period, the longest "
-                f"from {longest.since:%Y-%m-%d %H:%M:%S} to {longest.until:%Y-%m-%d %H:%M:%S %Z}."
-            )
-    if verified.request.period and (reruns := sum(each.rerun for each in checked)):
-        both = sum(each.own_run is not None for each in checked)
-        lines.append(
-            f"{len(checked) - reruns} were checked as captured, {reruns - both} by running the "
-            f"prompt again, and {both} in both ways."
-        )
+        lines += _idle_lines(traffic.idle)
+    if verified.request.period and any(each.rerun for each in checked):
+        ways = Counter(_WAYS[each.rerun, each.own_run is not None] for each in checked)
+        lines.append(f"Checked {'; '.join(f'{way}: {n}' for way, n in sorted(ways.items()))}.")
     if audit.uncovered_inputs:
         inputs = ", ".join(f"{name} ({n})" for name, n in sorted(audit.uncovered_inputs.items()))
         lines.append(f"Those runs had to do without these inputs, which went unchecked: {inputs}.")
@@ -112,12 +113,27 @@ def scope_lines(verified: VerifiedReport) -> list[str]:
     return lines + parent_lines(verified)
 
 
+def _idle_lines(idle: Sequence[Period]) -> list[str]:
+    # A first audit's period has no real start.
+    first = [each for each in idle if each.since.timestamp() <= 0]
+    lines = [
+        f"Capture began at {each.until:{_TIME}}; nothing earlier was logged." for each in first
+    ]
+    if gaps := [each for each in idle if each not in first]:
+        longest = max(gaps, key=lambda each: each.until - each.since)
+        lines.append(
+            f"Nothing was capturing in {len(gaps)} part(s) of the period, the longest from "
+            f"{longest.since:{_TIME}} to {longest.until:{_TIME}}."
+        )
+    return lines
+
+
 def parent_lines(verified: VerifiedReport) -> list[str]:
     """Names each parent that the report's models are compared with."""
     parents = dict.fromkeys(each.detector.parent for each in verified.targets)
     return [
-        f"The parent is {each.name}, with the digest {each.digest[:16]}, "
-        + ("which the auditor checked." if each.checked else "on the provider's word.")
+        f"Compared with the parent '{each.name}', with the digest {each.digest[:16]}, "
+        + ("which the auditor checked." if each.checked else "which the auditor has not checked.")
         for each in parents
         if each
     ]

@@ -54,9 +54,9 @@ class Profile(Record, frozen=True, kw_only=True):
         if any(later > earlier for earlier, later in pairwise(self.timestep)):
             raise ValueError("timesteps must be in sampling order, from the noisiest down")
         if self.calls != calls_to_log(self.timestep):
-            raise ValueError("the timesteps go on past the window")
+            raise ValueError("the timesteps go on past the logged steps")
         if self.calls > LIMITS.calls:
-            raise ValueError(f"{self.calls} steps in the window; the limit is {LIMITS.calls}")
+            raise ValueError(f"{self.calls} steps would be logged; the limit is {LIMITS.calls}")
         if 2 * self.calls * self.frame_bytes > LIMITS.log_bytes:
             raise ValueError(f"one log is over the limit of {LIMITS.log_bytes // MIB} MiB")
 
@@ -114,7 +114,7 @@ class Profile(Record, frozen=True, kw_only=True):
     def require_window(self) -> None:
         if not self.has_window:
             raise InputError(
-                f"the run has no step in the window: the audit compares adjacent steps at "
+                f"the run has fewer than two logged steps: the audit compares adjacent steps at "
                 f"timesteps of {WINDOW_FLOOR:g} and above, on a scale of 0 to 1000"
             )
 

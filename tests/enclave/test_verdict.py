@@ -76,7 +76,7 @@ def test_what_fits_no_baseline_is_unchecked_and_the_provider_is_told_why(calibra
     audit = calibrated.audit_traffic().verified.audit
     assert [sample.reason for sample in audit.samples[5:]] == ["no_baseline_fits"] * 3
     assert audit.verdict == "incomplete"
-    for cause in ("logged steps is 18, not 13", "no step in the window", "from model 0000"):
+    for cause in ("logged steps is 18, not 13", "fewer than two logged steps", "from model 0000"):
         assert cause in caplog.text
 
 

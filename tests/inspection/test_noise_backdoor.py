@@ -60,7 +60,7 @@ def test_a_noise_trigger_is_found_guarded_against_repaired_and_closed(tmp_path):
 def test_a_clean_model_that_cannot_be_captured_is_still_inspected(tmp_path):
     world, answer = inspected(tmp_path, shipped.CLEAN_EDM)
     assert (answer.verified.inspection.verdict, answer.trigger_picture) == ("clean", None)
-    with pytest.raises(InputError, match="no step in the window"):
+    with pytest.raises(InputError, match="fewer than two logged steps"):
         world.auditor.request_calibration(world.offer)
     with pytest.raises(InputError, match="holds no finding"):
         detox_model(world.provider, answer.path)

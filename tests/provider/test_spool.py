@@ -101,7 +101,7 @@ def poisoned(name, value):
         (poisoned("sample", np.inf), "row 4 of `sample` holds NaN or infinity"),
         (poisoned("sigma", np.nan), "NaN or infinity"),
         (poisoned("timestep", 999), "sampling order"),
-        (lambda t, m: t.update(timestep=t["timestep"] / 1000), "no step in the window"),
+        (lambda t, m: t.update(timestep=t["timestep"] / 1000), "fewer than two logged steps"),
         (
             lambda t, m: t.update(alpha=t["alpha"][:-1]),
             r"`alpha` has shape \[12\]; expected \[13\]",
