@@ -1,11 +1,14 @@
-"""What the auditor's ledger knows of a report, beyond what the report itself says."""
+"""What the auditor's home knows of a report, beyond what the report itself says."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
 
+from auditor_client.ledger import FILE_NAME, AuditorLedger
+from auditor_client.reports.findings import ModelFinding
 from auditor_client.standing import Standing
-from sentinel_core.documents.report import Audit
-from sentinel_core.documents.request import Target
+from sentinel_core.documents.disclosure import DisclosedSample
 from sentinel_core.verify.report import VerifiedReport
 
 
@@ -21,8 +24,30 @@ class History:
     replaced: bool
     earlier: Standing | None
     later: list[Standing]
-    # Other requests whose finding about the same weights is still open, for any provider.
-    open_findings: list[Standing] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Known:
+    """What a home may know even of a report that its ledger does not hold.
+
+    That is other requests' `findings` about the same weights, at any provider, the `names` of the
+    provider's models by digest, and the samples that it has `disclosed`, by position.
+    """
+
+    findings: Sequence[ModelFinding] = ()
+    names: Mapping[str, str] = field(default_factory=dict)
+    disclosed: Mapping[int, DisclosedSample] = field(default_factory=dict)
+
+    @property
+    def open_findings(self) -> list[str]:
+        """The names of the requests whose finding is still open."""
+        names = (name for each in self.findings if each.is_open for name in each.requests)
+        return list(dict.fromkeys(names))
+
+
+def standings_in(home: Path, now: datetime) -> list[Standing]:
+    """Empty for a home without a ledger, where opening one would make one."""
+    return AuditorLedger(home).standings(now) if (home / FILE_NAME).exists() else []
 
 
 def history_of(verified: VerifiedReport, standings: Sequence[Standing]) -> History | None:
@@ -34,25 +59,9 @@ def history_of(verified: VerifiedReport, standings: Sequence[Standing]) -> Histo
     results = standing.result_digests
     # A confirmation that is yet to be received is ahead of the ledger, and not at odds with it.
     own = {each.report.result_digest for each in (verified, verified.earlier) if each}
-    parts = [verified.request.model_of(each) for each in _scored_targets(verified)]
-    # A finding about a base, or about one adapter, holds for every model that contains it.
-    models = {verified.report.model_digest}
-    models |= {each.digest for model in parts for each in (model, *model.simpler())}
     return History(
         standing=standing,
         replaced=bool(results) and own.isdisjoint(results),
         earlier=by_digest.get(standing.follows or ""),
         later=[each for each in standings if each.follows == standing.digest],
-        open_findings=[
-            each
-            for each in standings
-            if each.state == "suspect" and each is not standing and models.intersection(each.faults)
-        ],
     )
-
-
-def _scored_targets(verified: VerifiedReport) -> list[Target]:
-    if not isinstance(verified.report.result, Audit):
-        return list(verified.targets)
-    used = {each.target for each in verified.audit.samples}
-    return [target for index, target in enumerate(verified.targets) if index in used]

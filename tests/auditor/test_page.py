@@ -18,12 +18,14 @@ from sentinel_core.documents.report import Calibration
 from sentinel_core.documents.request import Finding, Suspicion
 from sentinel_core.documents.signing import sign
 from sentinel_core.errors import InputError, VerificationError
+from tests.support.ledgers import PARENT, PROBE, adapted, samples_of, withheld_audit
 from tests.support.reports import (
     BASELINE,
     MISMATCH,
     MODEL,
     NOISE_TRIGGER,
     PROVIDER,
+    SAMPLED,
     TARGET,
     Notary,
     sample,
@@ -244,3 +246,77 @@ def test_the_report_itself_is_never_written_over(notary):
     path, _ = flagged(notary, ["a boot"])
     with pytest.raises(InputError, match=r"must end in \.html or \.csv"):
         present(path, home=notary.home, out=path)
+
+
+def table_of(notary, received):
+    header, *rows = rows_of(notary, received)
+    return [dict(zip(header, row, strict=True)) for row in rows]
+
+
+def test_a_page_does_not_repeat_itself_for_each_profile_or_adapter(notary):
+    def guided(scale):
+        arguments = SAMPLED.sampler.arguments | {"guidance_scale": scale}
+        return replace(SAMPLED, sampler=replace(SAMPLED.sampler, arguments=arguments))
+
+    targets = [replace(TARGET, profile=guided(scale)) for scale in range(1, 17)]
+    targets += [replace(PROBE, model=adapted(number)) for number in range(41)]
+    request = notary.traffic(targets=tuple(targets))
+    samples = [sample(number=number, target=number) for number in range(56)]
+    outcomes = ["drift"] * 14 + ["within_chance", "drift"]
+    text = page_of(notary, notary.receive(request, withheld_audit(request, samples, outcomes))).text
+    for once in ("DDIMScheduler", "num_inference_steps", PARENT.digest, "A probe of the model"):
+        assert text.count(once) == 1
+    assert (text.count("set to flag"), text.count(MODEL[:16])) == (2, 3)
+    assert text.count("Under profile") == text.count("Under profiles 1 to 14, 16, the samples") == 1
+    assert all(f"guidance_scale {scale} " in text for scale in range(1, 17))
+    named = [adapted(number).adapters[0][:16] in text for number in range(41)]
+    assert named == [True] * 40 + [False]
+
+
+@pytest.mark.parametrize("target", [TARGET, PROBE], ids=["alone", "parent"])
+@pytest.mark.parametrize(
+    ("reason", "mark", "outcome", "said"),
+    [
+        (None, "dismissed", "within_chance", "If any were here, fresh runs dismissed them"),
+        ("low_coverage", "unchecked", "within_chance", "1 sample went unchecked"),
+        ("drift", "dismissed", "drift", "Until the baseline fits"),
+        ("awaiting_confirmation", "awaited", "within_chance", "follows either way"),
+        ("unresolved_flag", "unresolved", "within_chance", "A person has to look"),
+        ("unexplained_flags", "flagged", "unexplained_flags", "some flags stand out"),
+        ("too_few_prompts", "flagged", "too_few_prompts", "with more prompts"),
+    ],
+)
+def test_a_withheld_status_is_never_shown_as_clean(notary, target, reason, mark, outcome, said):
+    request = notary.traffic(targets=(target,))
+    audit = withheld_audit(request, samples_of("clean", mark), [outcome])
+    received = notary.receive(request, audit)
+    text = page_of(notary, received).text
+    assert said in text
+    assert all(each not in text for each in ("No sample was flagged", "Flagged", "Timeline"))
+    assert ("That the parent is clean" in text) is (target is PROBE)
+    rows = table_of(notary, received)
+    assert {row["status"] for row in rows} <= {"checked", "unchecked"}
+    assert {(row["order"], row["verdict_reason"]) for row in rows} == {("shuffled", reason or "")}
+
+
+def test_only_confirmed_samples_count_as_a_finding_and_keep_their_place(notary):
+    request = notary.traffic()
+    samples = samples_of("dismissed", "confirmed", "unresolved", "unchecked")
+    received = notary.receive(request, withheld_audit(request, samples))
+    page = page_of(notary, received)
+    assert "Confirmed1and 1 unsettled" in page.text
+    assert "unresolved among samples" not in page.text
+    rows = table_of(notary, received)
+    expected = [("shuffled", ""), ("capture", MODEL), ("shuffled", ""), ("shuffled", "")]
+    assert [(row["order"], row["fault"]) for row in rows] == expected
+
+
+def test_a_calibration_with_a_parent_has_a_row_for_each_baseline(notary):
+    targets = tuple(replace(each, baseline=None) for each in (PROBE, TARGET))
+    counts = {"samples": 500, "set_aside": 0, "held_out": 400, "logs": (MODEL,) * 500}
+    second = Calibration(baseline=MODEL, false_alarms=2, sensitivity={"patch": 0.5}, **counts)
+    result = Calibration(baseline=BASELINE, false_alarms=6, further=(second,), **counts)
+    rows = table_of(notary, notary.receive(replace(notary.calibration(), targets=targets), result))
+    shown = [(row["detector"], row["false_alarms"], row["sees_patch"]) for row in rows]
+    assert shown == [("parent", "6", ""), ("tiles", "2", "0.5")]
+    assert max(len(cell) for row in rows for cell in row.values()) == len(MODEL)

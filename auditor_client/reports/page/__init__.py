@@ -1,1 +1,1 @@
-"""A verified report as one HTML page, for people who will not read JSON."""
+"""A report, or a whole ledger, as one HTML page, for people who will not read JSON."""

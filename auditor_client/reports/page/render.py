@@ -11,56 +11,90 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from auditor_client.reports.history import History
+from auditor_client.reports.history import History, Known
+from auditor_client.reports.overview import Overview
 from auditor_client.reports.page import charts
 from auditor_client.reports.page.lettering import pieces
+from auditor_client.reports.page.profiles import profiles_of, ranges
 from sentinel_core.client import coverage, wording
 from sentinel_core.client.text import visible
 from sentinel_core.documents.report import Audit, calls_for_repair, outcome_of
+from sentinel_core.logs.prompt import is_shortened, prompt_texts
 from sentinel_core.simulation import SIMULATION_NOTICE
 from sentinel_core.verify.report import VerifiedReport
 
 LISTED_FLAGS = 300
 SHOWN_CHARACTERS = 600
+# Of the disclosed samples. At their largest, the pictures then add about 20 MB.
+ILLUSTRATED = 16
 
 
-def render_page(verified: VerifiedReport, file_name: str, history: History | None) -> str:
+def render_page(
+    verified: VerifiedReport, file_name: str, history: History | None, known: Known | None = None
+) -> str:
     """`file_name` is the report's. There is no `history` without the auditor's ledger."""
-    report, result = verified.report, verified.report.result
-    style = _stylesheet(report.simulated)
-    template = _environment().get_template(f"{result.__struct_config__.tag}.html")
-    return template.render(
+    report, request, result = verified.report, verified.request, verified.report.result
+    known = known or Known()
+    own_name = {report.model_digest: request.model_name} if request.model_name else {}
+    return _render(
+        f"{result.__struct_config__.tag}.html",
+        simulated=report.simulated,
+        has_pictures=any(each.pictures for each in known.disclosed.values()),
+        now=datetime.now(UTC),
         verified=verified,
         report=report,
-        request=verified.request,
+        request=request,
         result=result,
         outcome=outcome_of(result),
         calls_for_repair=calls_for_repair(result),
         history=history,
+        known=known,
+        names={**known.names, **own_name},
+        profiles=profiles_of(verified),
         file_name=file_name,
-        now=datetime.now(UTC),
-        style=Markup(style),
-        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
-        **(_of_audit(result) if isinstance(result, Audit) else {}),
+        **(_of_audit(verified) if isinstance(result, Audit) else {}),
     )
 
 
-def _of_audit(audit: Audit) -> dict[str, Any]:
+def render_overview(overview: Overview) -> str:
+    """The page for all providers."""
+    firsts = [each.coverage[0].day for each in overview.providers if each.coverage]
+    return _render(
+        "overview.html",
+        simulated=overview.simulated,
+        has_pictures=False,
+        now=overview.time,
+        overview=overview,
+        provider_names={each.key: each.name for each in overview.providers},
+        first_day=min(firsts, default=None),
+    )
+
+
+def _render(template: str, *, simulated: bool, **values: Any) -> str:
+    folder = files("auditor_client.reports.page") / "templates"
+    names = ["style.css", "simulated.css"] if simulated else ["style.css"]
+    style = "".join((folder / name).read_text("utf-8") for name in names)
+    digest = _base64(hashlib.sha256(style.encode()).digest())
+    page = _environment().get_template(template)
+    return page.render(simulated=simulated, style=Markup(style), style_hash=digest, **values)
+
+
+def _of_audit(verified: VerifiedReport) -> dict[str, Any]:
+    audit = verified.audit
+    checked = [audit.samples[position] for position in audit.checked()]
+    with_parent = sum(bool(verified.targets[each.target_index].detector.parent) for each in checked)
+    findings = audit.findings() if audit.verdict == "suspect" else []
     return {
         "statuses": Counter(sample.status for sample in audit.samples),
-        "checked": len(audit.checked()),
+        "checked": len(checked),
+        "with_parent": with_parent,
+        "faults": Counter(map(verified.faulty_model, findings)).most_common(),
         "marks": Counter(map(charts.mark_of, audit.samples)),
         "unchecked": Counter(sample.reason for sample in audit.samples if sample.reason),
         "columns": charts.columns(audit),
         "bars": charts.window_bars(audit),
         "listed": charts.flags_by_urgency(audit)[:LISTED_FLAGS],
     }
-
-
-def _stylesheet(simulated: bool) -> str:
-    folder = files("auditor_client.reports.page") / "templates"
-    names = ["style.css", "simulated.css"] if simulated else ["style.css"]
-    return "".join((folder / name).read_text("utf-8") for name in names)
 
 
 @cache
@@ -78,16 +112,26 @@ def _environment() -> jinja2.Environment:
         wording=wording,
         coverage=coverage,
         charts=charts,
+        prompt_texts=prompt_texts,
+        is_shortened=is_shortened,
+        illustrated=ILLUSTRATED,
         shown_characters=SHOWN_CHARACTERS,
         simulation_notice=SIMULATION_NOTICE,
     )
     environment.filters.update(
         pieces=pieces,
+        ranges=ranges,
+        base64=_base64,
+        day="{:%Y-%m-%d}".format,
         number="{:,}".format,
         percent=_percent,
         moment="{:%Y-%m-%d %H:%M %Z}".format,
     )
     return environment
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
 
 
 def _percent(share: float) -> str:
