@@ -7,6 +7,7 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 _COMMAND = re.compile(r"(?:^sentinel|-m sentinel_cli|--entrypoint sentinel \S+) (.*)")
 
 
@@ -29,15 +30,12 @@ class Example:
 
 
 def examples():
-    return [
-        each
-        for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-        for each in _of(path)
-    ]
+    return [each for path in PAGES for each in _of(path)]
 
 
 def _of(path):
     heading, tokens = "", MarkdownIt().parse(path.read_text("utf-8"))
+    page = path.relative_to(ROOT).as_posix().removeprefix("docs/").removesuffix(".md")
     for before, token in zip([None, *tokens], tokens, strict=False):
         if before and before.type == "heading_open":
             heading = token.content
@@ -51,4 +49,4 @@ def _of(path):
             found = [("mention", each.content) for each in spans]
         for offset, (form, text) in enumerate(found, start=1):
             if form == "python" or _COMMAND.search(text):
-                yield Example(path.stem, heading, token.map[0] + offset, form, text)
+                yield Example(page, heading, token.map[0] + offset, form, text)

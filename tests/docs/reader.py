@@ -16,6 +16,8 @@ STEPS = 6
 SUBSTITUTIONS = {
     "describe MODEL": f"describe MODEL --encoder {shlex.quote(str(shipped.CLEAN_MODEL))}",
     " MODEL": f" {shlex.quote(str(shipped.BACKDOORED_MODEL))}",
+    " PARENT": f" {shlex.quote(str(shipped.CLEAN_MODEL))}",
+    '"path/to/parent"': repr(str(shipped.CLEAN_MODEL)),
     '"path/to/model"': repr(str(shipped.BACKDOORED_MODEL)),
     "describe(pipe,": f"describe(pipe, encoder={str(shipped.CLEAN_MODEL)!r},",
     "--steps 50": f"--steps {STEPS}",
@@ -25,9 +27,16 @@ SUBSTITUTIONS = {
     "inspect --replay": "inspect --replay --samples 2",
     "--measurement enclave-build": "--simulated",
     "init auditor.card": "init auditor.card --allow-inspection",
-    "enclave serve": "enclave serve --listen 127.0.0.1:0",
     '--hook "COMMAND"': '--hook "true" --once',
 }
+
+
+def serve(arguments, folder, cleanup):
+    """Runs `enclave serve` on free ports until the cleanup. Returns what it printed."""
+    command = [sys.executable, "-m", "sentinel_cli", *arguments, "--listen=127.0.0.1:0", "--json"]
+    process = cleanup.enter_context(subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE))
+    cleanup.callback(process.terminate)
+    return json.loads(process.stdout.readline())
 
 
 class Reader:
@@ -35,7 +44,8 @@ class Reader:
 
     def __init__(self, folder, sentinel, cleanup):
         self.folder, self._sentinel, self.cleanup = folder, sentinel, cleanup
-        self.unread = [each for each in examples() if each.form != "mention"]
+        # The quick start has a folder, and a test, of its own.
+        self.unread = [e for e in examples() if e.form != "mention" and e.page != "quickstart"]
         self.values, self.names = {}, {}
         self.provider, self.auditor, self.operator = homes = [
             folder / f"{role}-home" for role in ("provider", "auditor", "operator")
@@ -58,7 +68,7 @@ class Reader:
         arguments = shlex.split(line, comments=True)
         home = self._home_of(arguments)
         if arguments[:2] == ["enclave", "serve"]:
-            return self._serve(arguments)
+            return serve(arguments, self.operator, self.cleanup)
         with chdir(home):
             code, shown = self._sentinel(*arguments)
         assert code in (0, SUSPECT, INCOMPLETE), (line, shown)
@@ -87,10 +97,3 @@ class Reader:
         if role == "policy":
             role = "auditor" if "provider.card" in arguments else "provider"
         return {"auditor": self.auditor, "enclave": self.operator}.get(role, self.provider)
-
-    def _serve(self, arguments):
-        command = [sys.executable, "-m", "sentinel_cli", *arguments, "--json"]
-        process = subprocess.Popen(command, cwd=self.operator, stdout=subprocess.PIPE)
-        self.cleanup.enter_context(process)
-        self.cleanup.callback(process.terminate)
-        return json.loads(process.stdout.readline())

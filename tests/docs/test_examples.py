@@ -1,17 +1,13 @@
 """Every example in the docs is run as it stands, or else has a reason and is at least parsed."""
 
 import ast
-import random
 import re
 import shlex
 import shutil
-from contextlib import ExitStack
 
 import pytest
-import torch
 import typer
 
-from enclave.audit import confirmation_plan
 from enclave.protocol import Enclave
 from enclave.runtime.native import native_runtime
 from enclave.server import start_server
@@ -24,7 +20,6 @@ from sentinel_core.documents.identity import Card
 from sentinel_testbed import shipped
 from tests.docs.examples import examples
 from tests.docs.reader import STEPS, Reader
-from tests.end_to_end.test_repair_loop import Training
 from tests.support.logs import PROFILE, make_logs, prompts_of
 from tests.support.testbed import CALIBRATION, OTHERS
 
@@ -60,19 +55,8 @@ def test_no_page_shows_a_command_an_option_or_an_import_that_does_not_exist(subt
 
 
 @pytest.fixture
-def reader(tmp_path, sentinel, monkeypatch):
-    """Seeds are fixed. A repair's training and a scan's search are left to their own tests."""
-    seed, draws = confirmation_plan.derived_seed, random.Random(0)
-    monkeypatch.setattr(
-        confirmation_plan, "derived_seed", lambda _, prompt, slot: seed("", prompt, slot)
-    )
-    monkeypatch.setattr(random, "SystemRandom", lambda: draws)
-    monkeypatch.setattr("provider_client.repair.prompt.run.repair", Training())
-    monkeypatch.setattr("inspection_enclave.scan.run.find", lambda *_: None)
-    monkeypatch.setattr("inspection_enclave.scan.run.decide", lambda *_: "nothing_takes_over")
-    with ExitStack() as cleanup, torch.random.fork_rng():
-        torch.manual_seed(0)
-        yield Reader(tmp_path, sentinel, cleanup)
+def reader(tmp_path, sentinel, cleanup):
+    return Reader(tmp_path, sentinel, cleanup)
 
 
 def test_three_parties_get_from_keys_to_a_closed_finding_by_the_docs_alone(reader):
@@ -81,8 +65,8 @@ def test_three_parties_get_from_keys_to_a_closed_finding_by_the_docs_alone(reade
     inspect(reader)
     repair(reader)
     import_logs(reader)
-    reader.follow("formats", "Trajectory file")
-    reader.follow("testbed", "The testbed")
+    reader.follow("reference/formats", "Trajectory file")
+    reader.follow("reference/testbed", "Using it")
     unexplained = [
         f"{each}: {each.text}"
         for each in reader.unread
@@ -92,24 +76,24 @@ def test_three_parties_get_from_keys_to_a_closed_finding_by_the_docs_alone(reade
 
 
 def set_up(reader):
-    for page in ("auditor", "provider"):
+    for page in ("guides/auditor", "guides/provider"):
         reader.follow(page, "Set up", "sentinel keygen")
-    (started,) = reader.follow("operator", "Native")
+    (started,) = reader.follow("guides/operator", "Native")
     keys = [Card.load(card).key for card in reader.operator.glob("*.card")]
     inspecting = Enclave(
         native_runtime(reader.operator / "inspection-state"), keys, InspectionHandler
     )
     server, address = start_server(inspecting, "127.0.0.1:0")
     reader.cleanup.callback(lambda: server.stop(0).wait())
-    reader.values["HOST:PORT"] = f"{started['address']} --inspection-enclave {address}"
-    for page in ("auditor", "provider"):
+    reader.values["HOST:PORT"] = f"{started['address']} --inspection-enclave {address} --relay off"
+    for page in ("guides/auditor", "guides/provider"):
         reader.follow(page, "Set up")
-    reader.follow("provider", "Offer a model")
+    reader.follow("guides/provider", "Offer a model")
     (reader.auditor / "prompts.txt").write_text("\n".join(CALIBRATION))
-    *_, received = reader.follow("auditor", "Calibrate")
+    *_, received = reader.follow("guides/auditor", "Calibrate")
     assert [each["kind"] for each in received["reports"]] == ["calibrate"]
     # With nothing left to answer, it repeats the last outcome.
-    (again,) = reader.follow("provider", "Answer a request", "sentinel")
+    (again,) = reader.follow("guides/provider", "Answer a request", "sentinel")
     assert again["baseline"] == received["reports"][0]["baseline"]
 
 
@@ -117,60 +101,64 @@ def audit(reader):
     pipe = reader.names["pipe"] = load_pipeline(str(shipped.BACKDOORED_MODEL))
     pipe.set_progress_bar_config(disable=True)
     reader.follow("README", "Backdoor Sentinel")
-    reader.follow("provider", "Capture traffic")
+    reader.follow("guides/capture", "Capturing traffic")
     with capture(pipe, Spool(reader.provider)):
         pipe([*OTHERS[:8], shipped.with_trigger(OTHERS[0])], num_inference_steps=STEPS)
     (reader.auditor / "suspects.txt").write_text(shipped.with_trigger(OTHERS[1]))
 
-    _, traffic, received, page, _ = reader.follow("auditor", "Audit")
+    _, traffic, received, page, _ = reader.follow("guides/auditor", "Audit")
     assert [each["verdict"] for each in received["reports"]] == ["suspect"] * 2
     assert page["request"] == traffic["name"]
     reader.values["REPORT"] = page["report"]
-    reader.follow("auditor", "Verify")
-    reader.follow("reports", "Reports for people")
-    reader.follow("reports", "From Python")
-    (plot,) = reader.follow("provider", "Plot your curves")
+    reader.follow("guides/auditor", "Verify")
+    reader.follow("reference/reports", "Reports for people")
+    reader.follow("reference/reports", "From Python")
+    (plot,) = reader.follow("guides/provider", "Plot your curves")
     assert plot["drawn"] == 2 + 9
-    reader.follow("auditor", "From Python")
+    reader.follow("guides/auditor", "From Python")
 
 
 def inspect(reader):
-    reader.follow("inspection", "Use", "sentinel auditor")
-    reader.follow("inspection", "Use", "sentinel provider")
-    reader.follow("scan", "Scan")
+    reader.follow("guides/inspection", "Use", "sentinel auditor")
+    reader.follow("guides/inspection", "Use", "sentinel provider")
+    reader.follow("guides/scan", "Scan")
     replays = [
         each["replayed"] for each in reader.type("auditor receive")["reports"] if "replayed" in each
     ]
     assert [each["matched"] for each in replays if each] == [2]
     prompted, reader.names["pipe"] = reader.names["pipe"], load_pipeline(str(shipped.CLEAN_DDPM))
-    reader.follow("inspection", "After a trigger is found")
+    reader.follow("guides/inspection", "After a trigger is found")
     reader.names["pipe"] = prompted
 
 
 def repair(reader):
     asked = reader.type("auditor request challenge --prompts suspects.txt", answer=False)
     shutil.copy(reader.auditor / asked["request"], reader.folder / "challenge.json")
-    reader.follow("provider", "From Python")
+    reader.follow("guides/provider", "From Python")
     assert (reader.provider / "repairs" / asked["name"] / "model").is_dir()
     reader.type("auditor request challenge --prompts suspects.txt")
 
-    located, repaired, watched = reader.follow("provider", "Repair", "sentinel")
+    located, repaired, watched = reader.follow("guides/provider", "Repair", "sentinel")
     assert [each.strip() for each in located["prompts"][0]["triggers"]] == ["mignneko"]
     assert (len(watched["repairs"]), watched["waiting"]) == (2, 0)
     shutil.copy(reader.provider / repaired["offer"], reader.auditor)
-    reader.follow("auditor", "Check a repair")
+    reader.follow("guides/auditor", "Check a repair")
     states = {each["request"]: each["state"] for each in reader.type("auditor status")["requests"]}
     assert states[repaired["request"]] == "closed"
 
 
 def import_logs(reader):
+    assert reader.follow("guides/capture", "A server with several workers")[0]["app"].routes
+    reader.follow("guides/capture", "Tensors from a live server")
     for name in ("logs", "A", "B", "C"):
         write_trajectory_file(reader.provider / f"{name}.safetensors", PROFILE, make_logs(60, 1))
     (reader.provider / "WEIGHTS").write_bytes(b"weights")
     (reader.auditor / "few.txt").write_text("\n".join(prompts_of(60)))
-    reader.follow("provider", "Without diffusers", "sentinel provider import logs.safetensors --w")
-    reader.follow("provider", "Without diffusers", "sentinel provider describe")
+    reader.follow(
+        "guides/capture", "Trajectory files", "sentinel provider import logs.safetensors --w"
+    )
+    reader.follow("guides/capture", "Trajectory files", "sentinel provider describe")
     asked = reader.type("auditor request calibrate --prompts few.txt --samples 60", answer=False)
     reader.values["REQUEST"] = shutil.copy(reader.auditor / asked["request"], reader.provider)
-    *_, answered = reader.follow("provider", "Without diffusers")
+    *_, answered = reader.follow("guides/capture", "Trajectory files")
     assert answered["request"] == asked["name"]
