@@ -1,6 +1,5 @@
 """What a scheduler call means: its noise level, and what the model predicted."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +8,13 @@ import numpy as np
 
 from sentinel_core.errors import InputError
 from sentinel_core.logs.profile import Sampler
+from sentinel_diffusion.settings import signature_of
 
 STEP_ARGUMENTS = ("model_output", "timestep", "sample")
 
 
 def is_supported(scheduler: Any) -> bool:
-    step_arguments = tuple(inspect.signature(scheduler.step).parameters)[:3]
+    step_arguments = tuple(signature_of(type(scheduler).step).parameters)[1:4]
     known_noise = _is_flow(scheduler) or hasattr(scheduler, "alphas_cumprod")
     return step_arguments == STEP_ARGUMENTS and known_noise
 

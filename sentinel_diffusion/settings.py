@@ -44,7 +44,7 @@ def changed_config(component: Any) -> dict[str, Any]:
     The whole config would also hold paths, versions, leftovers from another scheduler, and
     whatever settings a later release adds.
     """
-    parameters = inspect.signature(type(component).__init__).parameters
+    parameters = signature_of(stock_class(component).__init__).parameters
     return {
         name: plain(value)
         for name, value in component.config.items()

@@ -121,7 +121,7 @@ def load_embedding(pipe: Any, location: str) -> None:
         file = _adapter_file(rest)
         tensors = safetensors.torch.load_file(file)
         if len(tensors) != 1 and tensors.keys() != {"clip_l", "clip_g"}:
-            raise InputError("it holds other tensors than one word's vectors")
+            raise InputError("it is not a textual inversion of one word")
         for key, vectors in tensors.items():
             suffix = _ENCODER_OF_KEY.get(key, "")
             pipe.load_textual_inversion(
@@ -238,7 +238,7 @@ def _from_single_file(file: Path, options: LoadOptions, dtype: torch.dtype) -> A
     _require_safetensors(file)
     checkpoint = safetensors.torch.load_file(file)
     if not any(key.startswith("model.diffusion_model.") for key in checkpoint):
-        raise InputError("it is no whole checkpoint; name one, or a diffusers folder")
+        raise InputError("it is not a complete checkpoint; name one that is, or a diffusers folder")
     # The default is the stock model of the family, which diffusers tells by the tensors' names.
     stock = fetch_diffusers_config(checkpoint)["pretrained_model_name_or_path"]
     config = located(options.config) if options.config else stock

@@ -151,7 +151,7 @@ def _inputs(run: Trial | Run, embeddings: Embeddings | None) -> dict[str, Any]:
     if not named:
         return {"prompt": ""} | texts
     if embeddings is None:
-        raise InputError("a run has embeddings in place of text, and they were not given")
+        raise InputError("a request was made from prompt embeddings, which are not at hand")
     tensors = {embedding_argument(field): embeddings(name) for field, name in named.items()}
     # A pipeline takes a text or its embedding, and refuses both.
     texts = {"prompt": ""} | texts

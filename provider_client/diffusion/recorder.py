@@ -100,7 +100,9 @@ class Recording:
         with self._holding_back():
             if self._keeps_tensors and not self._flaw:
                 trajectories = self._trajectories()
-        dtypes = [str(each.dtype).removeprefix("torch.") for each in denoisers(self._pipe)]
+        # Not the library's `dtype`, which walks every layer.
+        weights = (next(each.parameters()) for each in denoisers(self._pipe))
+        dtypes = [str(each.dtype).removeprefix("torch.") for each in weights]
         outline = profile_without_calls(
             shape=shape or (1,),
             dtype=next((each for each in dtypes if each in ITEM_BYTES), "float32"),
@@ -162,7 +164,7 @@ class Recording:
             raise InputError(f"{type(self._pipe).__name__} never called its scheduler")
         stopped = not self.has_returned or vars(self._pipe).get("_interrupt")
         if stopped and len(self._indices) < self._wanted:
-            raise InputError("the run was cancelled inside the window")
+            raise InputError("the run was cancelled during the logged steps")
         tensors = [torch.as_tensor(each) for each in self._tensors]
         indices = [following - 1 if following else None for following in self._indices]
         return Trajectories(tensors, indices, self.scheduler)

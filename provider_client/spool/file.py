@@ -40,6 +40,11 @@ class Entry:
     log: Log
     embeddings: Mapping[str, bytes] = field(default_factory=dict)
 
+    @property
+    def size(self) -> int:
+        """About the bytes that its file takes."""
+        return len(self.label.prompt) + sum(each.nbytes for each in self.log.arrays())
+
     @classmethod
     def prompt_only(cls, label: Label, embeddings: Mapping[str, bytes] | None = None) -> "Entry":
         """An entry without a trajectory, which an audit runs again from its prompt."""

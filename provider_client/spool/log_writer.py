@@ -29,7 +29,7 @@ class _Image:
 
     @property
     def size(self) -> int:
-        return len(self.entry.label.prompt) + sum(each.nbytes for each in self.entry.log.arrays())
+        return self.entry.size
 
     def entries(self) -> Sequence[Entry]:
         return [self.entry.usable()]

@@ -6,6 +6,7 @@ Traffic that it takes away leaves an empty file, which an audit reports as unche
 import logging
 import math
 import os
+import random
 import shutil
 import time
 from collections.abc import Callable
@@ -20,10 +21,15 @@ from sentinel_core.limits import GIB
 logger = logging.getLogger("provider_client")
 _DAY = 86_400
 _SWEEP_SECONDS = 300
+# A sweep of a large spool is slow, so sweeps get at most this share of a server's time.
+_SWEEP_SHARE = 0.01
 # How long it stays known that an image was served, after its log has expired.
 _GAP_DAYS = 365
 # The rest of the cap is left for prompts, which take a thousandth of the space.
 _TRAJECTORY_SHARE = 0.95
+# Once the spool holds the first share of its cap, trajectories get the second for each retention.
+_UNPACED_SHARE, _PACED_SHARE = 0.1, 0.5
+_chance = random.SystemRandom()
 
 
 class Bounds(Record, frozen=True):
@@ -56,8 +62,16 @@ class Retention:
         self.days = bounds.retention_days
         self.days = bounds.retention_days
         self._cap = bounds.max_gib * GIB
-        self._used = 0
-        self._swept = -math.inf
+        self._used = self._files_today = 0
+        self._next_sweep = -math.inf
+
+    def keeps_pace(self, size: int) -> bool:
+        """Whether to keep a trajectory, by a chance that makes the cap last for the retention."""
+        self.sweep_if_due()
+        if self._used < self._cap * _UNPACED_SHARE:
+            return True
+        daily = self._cap * _PACED_SHARE / max(self.days, 1)
+        return _chance.random() * (self._files_today + 1) * size < daily
 
     def reserve(self, size: int, *, trajectory: bool) -> bool:
         """Takes room for a new file, if there is any."""
@@ -66,15 +80,17 @@ class Retention:
         if self._used + size > self._cap * (_TRAJECTORY_SHARE if trajectory else 1):
             return False
         self._used += size
+        self._files_today += 1
         return True
 
     def sweep_if_due(self) -> None:
-        if time.monotonic() - self._swept > _SWEEP_SECONDS:
+        if time.monotonic() > self._next_sweep:
             self.sweep()
 
     def sweep(self) -> None:
         """Applies the retention and the cap. It reads no log, unless the spool is over its cap."""
-        self._swept = time.monotonic()
+        began = time.monotonic()
+        self._next_sweep = began + _SWEEP_SECONDS
         self._clock.save()
         try:
             self.expire_requests()
@@ -85,6 +101,7 @@ class Retention:
             self._sweep_traffic()
         except OSError as error:
             logger.warning("cannot remove old logs from %s: %s", self._folder, error.strerror)
+        self._next_sweep = max(self._next_sweep, began + (time.monotonic() - began) / _SWEEP_SHARE)
 
     def expire_requests(self) -> None:
         """Removes what was made or noted for requests that nothing has added to for too long."""
@@ -103,6 +120,8 @@ class Retention:
             elif status.st_size:
                 kept.append((path, status))
         self._used = sum(status.st_size for _, status in kept)
+        yesterday = self._clock.now() - _DAY
+        self._files_today = sum(status.st_mtime > yesterday for _, status in kept)
         kept.sort(key=lambda each: each[1].st_mtime)
         # The cap was lowered, or files were copied in. Prompts go last, since they can be rerun.
         for shrink in (self._drop_trajectory, _empty):

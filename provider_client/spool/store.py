@@ -93,11 +93,17 @@ class Spool:
         self.journal.note([path.name for path in paths], rate=rate)
         return paths
 
-    def add_captured(self, path: Path, entry: Entry) -> None:
-        """Keeps only the prompt if the trajectory does not fit, and else raises OSError."""
+    def add_captured(self, path: Path, entry: Entry, *, paced: bool = False) -> None:
+        """Keeps only the prompt if the trajectory does not fit, and else raises OSError.
+
+        A `paced` trajectory must also fit the room that each day of the retention has.
+        """
         for fingerprint, data in entry.embeddings.items():
             self._keep_embedding(fingerprint, data)
-        if entry.label.profile.has_window:
+        profile = entry.label.profile
+        # Without a prompt, the trajectory is all that an audit can check.
+        paced = paced and bool(profile.sampler and profile.sampler.takes_prompt)
+        if profile.has_window and (not paced or self.retention.keeps_pace(entry.size)):
             with suppress(OSError):
                 return self._write_within_cap(path, entry)
         return self._write_within_cap(path, Entry.prompt_only(entry.label))

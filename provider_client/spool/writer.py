@@ -52,9 +52,11 @@ class SpoolWriter:
     _largest: int
     _idle: threading.Event
 
-    def __init__(self, spool: Spool, max_bytes: float, rate: float = 1.0) -> None:
+    def __init__(
+        self, spool: Spool, max_bytes: float, rate: float = 1.0, *, paced: bool = False
+    ) -> None:
         self.spool, self.rate, self.tally = spool, rate, Tally()
-        self._max_bytes = max_bytes
+        self._max_bytes, self._paced = max_bytes, paced
         self._start_afresh()
 
     def put(self, batch: Batch) -> None:
@@ -124,7 +126,7 @@ class SpoolWriter:
         written = 0
         try:
             for path, entry in zip(paths, batch.entries(), strict=True):
-                self.spool.add_captured(path, entry)
+                self.spool.add_captured(path, entry, paced=self._paced)
                 written += 1
         except Exception as error:
             self._lose(paths[written:], _in_words(error))
@@ -152,23 +154,25 @@ def capture(
     spool: Spool,
     *,
     rate: float = 1.0,
-    trajectories: float = 1.0,
+    trajectories: float | None = None,
     queue_mib: float = 512,
 ) -> AbstractContextManager[Tally]:
     """Logs the images that a diffusers pipeline's denoiser makes inside the block, on any thread.
 
     The images are bit for bit what they would be without it, whatever goes wrong in here. Each
     call is logged with the chance `rate`, and a logged one keeps its trajectory, besides its
-    prompt, with the chance `trajectories`. Up to `queue_mib` of logs wait in memory for the disk,
-    and the end of the block or of the process waits for them.
+    prompt, with the chance `trajectories`: by default, as many as let the spool's cap last for its
+    retention. Up to `queue_mib` of logs wait in memory for the disk, and the end of the block or of
+    the process waits for them.
     """
     from provider_client.diffusion.live import capturing
 
     if not (0 < rate <= 1 and queue_mib > 0):
         raise InputError("`rate` must be above 0 and at most 1, and `queue_mib` above 0")
-    if not 0 <= trajectories <= 1:
+    if trajectories is not None and not 0 <= trajectories <= 1:
         raise InputError("`trajectories` must be a share from 0 to 1")
-    return capturing(pipe, SpoolWriter(spool, queue_mib * MIB, rate), trajectories)
+    writer = SpoolWriter(spool, queue_mib * MIB, rate, paced=trajectories is None)
+    return capturing(pipe, writer, 1 if trajectories is None else trajectories)
 
 
 def attach_text(embeddings: "Tensor", text: str | Sequence[str]) -> "Tensor":

@@ -34,10 +34,12 @@ ParentLocation = Annotated[
 ]
 Precision = Annotated[
     Literal["float32", "float16", "bfloat16"] | None,
-    typer.Option(help="As you serve it. Default: as it was last served, or float32."),
+    typer.Option(help="The precision that you serve it in. Default: the last, or float32."),
 ]
 Vae = Annotated[str | None, typer.Option(help="Another VAE that you serve it with.")]
-Variant = Annotated[str | None, typer.Option(help="Of its files, such as fp16.")]
+Variant = Annotated[
+    str | None, typer.Option(help="Which of its weight files to load, such as fp16.")
+]
 PipelineClass = Annotated[str | None, typer.Option(help="The class that you serve it as.")]
 Config = Annotated[
     str | None, typer.Option(help="For a single file: a model with its configs and tokenizers.")
@@ -281,7 +283,7 @@ def import_file(
         Path | None, typer.Option(help="With --weights: the prompts, one for each trajectory.")
     ] = None,
     request: Annotated[
-        Path | None, typer.Option(help="For trajectories of this request's prompts, in order.")
+        Path | None, typer.Option(help="The trajectories answer this request's prompts, in order.")
     ] = None,
     home: Home = HERE,
     as_json: Json = False,

@@ -76,7 +76,7 @@ def read_rows(path: PathLike, *, any_length: bool) -> Iterator[Row]:
         raise InputError(f"cannot read it: {error.strerror}") from None
     except UnicodeError:
         raise InputError(
-            "it is not the text that its first bytes promise; save it as UTF-8"
+            "its byte order mark does not match its content; save it as UTF-8"
         ) from None
 
 

@@ -152,7 +152,7 @@ def test_a_file_of_the_wrong_kind_is_refused(store, pipe, folder, tmp_path):
     weights = str(folder / "unet/diffusion_pytorch_model.safetensors")
     for model, options, cause in [
         (tmp_path / "merge.ckpt", {}, "never pickles"),
-        (weights, {}, "no whole checkpoint"),
+        (weights, {}, "not a complete checkpoint"),
         (folder, {"loras": (str(tmp_path / "merge.ckpt"),)}, "never pickles"),
         (folder, {"loras": (weights,)}, "cannot load the LoRA"),
         (folder, {"embeddings": (weights,)}, "one word's vectors"),

@@ -137,6 +137,7 @@ def test_what_a_read_only_disk_refused_is_made_up_later(pipe, spool, monkeypatch
 
 
 def test_a_spool_that_could_show_nothing_is_refused_on_entry(pipe, spool):
+    (spool.folder / "journal").rmdir()
     (spool.folder / "journal").touch()
     with pytest.raises(InputError, match="cannot write to"), capture(pipe, spool):
         pass

@@ -1,5 +1,6 @@
 """Crashes, deletions, late files and wrong clocks lose nothing, or show as unchecked."""
 
+import random
 import signal
 import stat
 import subprocess
@@ -10,14 +11,16 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
-from provider_client.spool import clock
+from provider_client.spool import clock, retention
 from provider_client.spool.file import Entry, Label
 from provider_client.spool.importing import weights_digest
 from provider_client.spool.log_writer import LogWriter
 from provider_client.spool.store import Spool
 from sentinel_core.documents.request import Period
 from sentinel_core.errors import InputError
+from sentinel_core.logs.profile import Sampler
 from tests.support.capturing import ALWAYS, entries, kept, new_spool
 from tests.support.logs import PROFILE, make_logs
 
@@ -59,7 +62,7 @@ import os, sys, time
 from provider_client.spool.log_writer import LogWriter
 from provider_client.spool.store import Spool
 
-Spool.add_captured = lambda *_: time.sleep(60)
+Spool.add_captured = lambda *_, **__: time.sleep(60)
 with LogWriter(Spool(sys.argv[1]), model_digest="0" * 64) as writer:
     for _ in range(3):
         writer.add("a boot")
@@ -198,3 +201,26 @@ def test_a_digest_of_weights_follows_linked_folders(tmp_path):
         with pytest.raises(InputError, match=cause):
             weights_digest(tmp_path / "linked")
         (tmp_path / "linked/link").unlink()
+
+
+def test_a_busy_service_keeps_every_prompt_and_trajectories_from_every_day(spool, monkeypatch):
+    sampler = Sampler(pipeline="", takes_prompt=True, scheduler="", scheduler_config={}, arguments={})
+    entry = Entry(Label(MODEL, replace(PROFILE, sampler=sampler), b"", None), *make_logs(1, 0))
+    daily, days, uptime = 100, 8, clock._uptime()
+    # Room for a quarter of the retention's trajectories.
+    bounds = {"max_gib": daily * entry.size / 2**30, "retention_days": 4}
+    monkeypatch.setattr(retention, "_chance", random.Random(0))
+    kept_each_day = []
+    for day in range(days):
+        paths = []
+        for hour in range(0, 24, 6):
+            moment = uptime + (day + hour / 23.9) * DAY
+            monkeypatch.setattr(clock, "_uptime", lambda moment=moment: moment)
+            busy = Spool(spool.home, **bounds)
+            for path in busy.announce(daily // 4):
+                busy.add_captured(path, entry, paced=True)
+                paths.append(path)
+        kept_each_day.append(sum(spool.label(each).profile.has_window for each in paths))
+    # Half of the cap is 50. Files of a day ago are counted only at a sweep, so it is a few more.
+    assert min(kept_each_day) >= 5
+    assert 40 <= sum(kept_each_day[4:]) <= 75
