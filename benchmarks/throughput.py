@@ -27,7 +27,7 @@ def measure(section: str, folder: Path, options: argparse.Namespace) -> dict[str
 
     if section == "capture":
         return generation.capture_overhead(folder, options.rounds)
-    return generation.challenge_speedup(folder)
+    return generation.with_a_parent(folder)
 
 
 def main() -> None:

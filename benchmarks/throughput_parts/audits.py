@@ -1,5 +1,6 @@
 """The speed and memory of audits, with the enclave in its own process."""
 
+import os
 import re
 import statistics
 import time
@@ -23,6 +24,18 @@ def seconds(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
     return time.perf_counter() - began
+
+
+def cpu_seconds(work: Callable[[], object], other: int | None = None) -> float:
+    """Of this process, and of the one with the id `other`."""
+
+    def used() -> float:
+        fields = Path(f"/proc/{other}/stat").read_text().rpartition(")")[2].split() if other else []
+        return time.process_time() + sum(map(int, fields[11:13])) / os.sysconf("SC_CLK_TCK")
+
+    began = used()
+    work()
+    return used() - began
 
 
 @contextmanager
