@@ -44,9 +44,17 @@ class Correspondence:
         signed, own = Signed.load(file), [self._identity.card.key]
         with suppress(VerificationError):
             return self.mail.send(signed.verify(Disclosure, own).auditor, "disclosure", signed)
-        signed.verify(Offer, own)
-        posted = [self.mail.send(auditor, "offer", signed) for auditor in self._auditors]
+        posted = [self._send_offer(signed, auditor) for auditor in self._auditors]
         return all(posted)
+
+    def send_new_offers(self) -> None:
+        """Sends offer.json and the home's `offers` to each auditor that has not had them."""
+        sent = self._ledger.sent_offers()
+        for path in (*self._home.glob("offer.json"), *self._home.glob("offers/*.json")):
+            signed = Signed.load(path)
+            for auditor in self._auditors:
+                if (signed.digest, auditor) not in sent:
+                    self._send_offer(signed, auditor)
 
     def decline(self, request: PathLike, why: str) -> tuple[Path, bool]:
         """Tells the auditor why it gets no answer. Returns the notice, and whether it is posted."""
@@ -61,6 +69,12 @@ class Correspondence:
         posted = self.mail.send(opened.auditor, "notice", signed)
         self._ledger.add_notice(asked.digest, signed.signer)
         return path, posted
+
+    def _send_offer(self, signed: Signed, auditor: str) -> bool:
+        signed.verify(Offer, [self._identity.card.key])
+        if posted := self.mail.send(auditor, "offer", signed):
+            self._ledger.note_sent(signed.digest, auditor)
+        return posted
 
     def _store(self, letter: Letter) -> None:
         match letter.kind:

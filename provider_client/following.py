@@ -1,6 +1,6 @@
 """A provider's routine, which runs by itself. Each round:
 
-1. Fetch letters, and post those that wait.
+1. Fetch letters, and post those that wait and any offer that an auditor has not had.
 2. Answer each request that the consent rules allow, and decline the others.
 3. Offer the models that an audit has come across.
 4. If asked to, repair what a finding is about, and offer the repair. It deploys nothing.
@@ -44,6 +44,7 @@ def follow_once(
         # 1.
         try:
             provider.correspondence.exchange()
+            provider.correspondence.send_new_offers()
         except SentinelError as error:
             logger.warning("%s", error)
 
@@ -81,10 +82,10 @@ def _answer(provider: Provider, pending: Pending, options: dict[str, Any]) -> An
         with suppress(SentinelError):
             provider.correspondence.decline(pending.path, str(error))
         return None
-    except (SentinelError, OSError) as error:
+    except (SentinelError, OSError, RuntimeError) as error:
         logger.warning("%s will be tried again later: %s", pending.request.name, error)
-        # `run` has noted the other kinds.
-        if isinstance(error, TransportError | VerificationError):
+        # `run` has noted the other kinds. A GPU that is out of memory raises a RuntimeError.
+        if isinstance(error, TransportError | VerificationError | RuntimeError):
             ledger.note_refusal(pending.digest)
         return None
     is_open = pending.request.traits.audits_logs and answer.verified.earlier is None

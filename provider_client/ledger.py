@@ -46,6 +46,7 @@ _VERSION_2 = """
 CREATE TABLE offers (model TEXT PRIMARY KEY, offer BLOB NOT NULL, encrypted_words BLOB NOT NULL);
 CREATE TABLE refusals (request TEXT PRIMARY KEY, time TEXT NOT NULL, count INTEGER NOT NULL);
 CREATE TABLE notices (request TEXT NOT NULL, signer TEXT NOT NULL, PRIMARY KEY (request, signer));
+CREATE TABLE sent (offer TEXT NOT NULL, auditor TEXT NOT NULL, PRIMARY KEY (offer, auditor));
 CREATE INDEX uses_by_request ON uses (request);
 ALTER TABLE baselines ADD COLUMN drifted INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE baselines ADD COLUMN usable_from TEXT;
@@ -215,6 +216,13 @@ class ProviderLedger:
     def add_notice(self, digest: str, signer: str) -> None:
         """Enters that a request's auditor has withdrawn it, or its provider declined it."""
         self._database.execute("INSERT OR IGNORE INTO notices VALUES (?, ?)", digest, signer)
+
+    def sent_offers(self) -> set[tuple[str, str]]:
+        """The digests of the offers that the relay has taken, each with its auditor."""
+        return set(self._database.execute("SELECT offer, auditor FROM sent"))
+
+    def note_sent(self, offer: str, auditor: str) -> None:
+        self._database.execute("INSERT OR IGNORE INTO sent VALUES (?, ?)", offer, auditor)
 
     def is_called_off(self, request: Request, digest: str) -> bool:
         query = "SELECT 1 FROM notices WHERE request = ? AND signer IN (?, ?)"

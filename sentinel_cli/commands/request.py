@@ -292,8 +292,8 @@ def _announce(issued: "Issued") -> Output:
     ]
     if any(target.detector.has_own_encoder for target in request.targets):
         lines.append(
-            "The provider's prompt encoder is not the stock one, and could hide a backdoor from the "
-            "detector tiles. Ask which one it is."
+            "The provider's prompt encoder is not the stock one, and could hide a backdoor from "
+            "the detector tiles. Ask which one it is."
         )
     own = request.targets[:1]
     if any(
@@ -301,8 +301,8 @@ def _announce(issued: "Issued") -> Output:
         for t in own
     ):
         lines.append(
-            "The offer has no prompt encoder, so the detector tiles cannot notice that a picture "
-            "differs from its prompt."
+            "The offer has no prompt encoder, so the detector tiles cannot notice that a "
+            "picture differs from its prompt."
         )
     fields = {
         "request": issued.path,

@@ -108,8 +108,8 @@ class Mail:
         if self._relay is None:
             return
         # Behind a proxy, that call has reached any one replica.
-        _, replicas = self._ask(self._relay, ())
-        if not replicas:
+        letters, replicas = self._ask(self._relay, ())
+        if letters and not replicas:
             self._empty(self._relay, store)
         for replica in replicas.values():
             try:

@@ -42,10 +42,8 @@ def test_a_month_with_a_new_lora_a_backdoor_and_its_repair(site, clock, monkeypa
     monkeypatch.setattr("provider_client.repair.prompt.run.repair", Training())
     north = site.providers["North"]
     pipe = quiet(load_pipeline(str(shipped.BACKDOORED_MODEL), device="cpu"))
-    offer, _ = north.describe(
-        shipped.BACKDOORED_MODEL, parent=shipped.CLEAN_MODEL, encoder=None, **SAMPLING
-    )
-    north.correspondence.send(offer)
+    north.describe(shipped.BACKDOORED_MODEL, parent=shipped.CLEAN_MODEL, encoder=None, **SAMPLING)
+    follow_once(north)
     for name in ("South", "West"):
         site.ask_for_calibration(name)
     site.auditor.correspondence.order_traffic(DAY)
