@@ -26,7 +26,8 @@ from tests.support.testbed import CALIBRATION, OTHERS
 COMMANDS = typer.main.get_command(app)
 ONLY_PARSED = {
     r"gramine-|enclave (build|measure|lint|collateral)": "needs Gramine or SGX",
-    r"^(accelerate|torchrun|docker) ": "needs a launcher or a container",
+    r": (accelerate|torchrun|docker) ": "needs a launcher or a container",
+    r"^guides/unattended:": "needs a clock that moves; tests/unattended runs these",
     r"--tls-|--listen HOST:PORT": "needs a proxy",
     r"serve --inspection": "would load torch again; the same enclave is served in this process",
 }
@@ -67,11 +68,8 @@ def test_three_parties_get_from_keys_to_a_closed_finding_by_the_docs_alone(reade
     import_logs(reader)
     reader.follow("reference/formats", "Trajectory file")
     reader.follow("reference/testbed", "Using it")
-    unexplained = [
-        f"{each}: {each.text}"
-        for each in reader.unread
-        if not any(re.search(pattern, each.text) for pattern in ONLY_PARSED)
-    ]
+    unread = [f"{each}: {each.text}" for each in reader.unread]
+    unexplained = [each for each in unread if not any(re.search(p, each) for p in ONLY_PARSED)]
     assert not unexplained, f"run these here, or give a reason in ONLY_PARSED: {unexplained}"
 
 
