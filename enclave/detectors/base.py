@@ -40,7 +40,7 @@ class Fit:
     """A detector's parameters, and what it did on samples that the fit had left out.
 
     `held_out_flags` has each sample's decision. `sensitivity` has, for each kind of departure that
-    was planted in those samples, the share that was flagged.
+    was planted in those samples, the share that was caught.
     """
 
     parameters: Parameters
@@ -60,8 +60,8 @@ class PlannedRun:
 class ConfirmationResult:
     """What the runs so far say about a flag. Nothing is decided while it `needs` more.
 
-    Then the flag is confirmed if `last_step` is set, and `unresolved` if it holds on every seed
-    but no edit explains it. Otherwise it is dismissed.
+    Then the flag is confirmed if `last_step` is set, and `unresolved` if it is too strong for
+    chance but no edit explains it well enough to accuse. Otherwise it is dismissed.
     """
 
     needs: tuple[int, ...] = ()
@@ -98,6 +98,12 @@ class Confirmer(Protocol):
     ) -> Parameters:
         """Further parameters, from prompts with the features of their `calibration_runs`."""
         return {}
+
+    def sensitivity(
+        self, parameters: Parameters, of_fit: Mapping[Departure, float]
+    ) -> Mapping[Departure, float]:
+        """A fit's sensitivity, less what the calibrated confirmation would dismiss."""
+        return of_fit
 
 
 class Detector(Protocol):

@@ -11,6 +11,10 @@ from enclave.detectors.base import Floats
 
 # The size of audit in which a clean model should have no extreme log.
 LARGE_AUDIT = 10_000
+# The size of audit for which a baseline states its sensitivity.
+USUAL_AUDIT = 1_000
+# The most that an audit of a clean model may leave a flag unresolved, by its calibration's tails.
+DOUBT_BOUND = 0.04
 TAIL_SHARE = 0.2
 
 

@@ -30,6 +30,7 @@ from sentinel_diffusion.parent.comparable import require_comparable, same_text_e
 from sentinel_diffusion.parent.conditioning import Conditioning, Embeddings, conditionings, encoded
 from sentinel_diffusion.parent.loras import require_removable_loras, without_loras
 from sentinel_diffusion.parent.profile import PROBE, probe_profile
+from sentinel_diffusion.seeded_noise import require_known_noise
 
 # A conditioning, and how many of the probe's steps it gets.
 _Job = tuple[Conditioning, int]
@@ -58,6 +59,7 @@ class ParentProbe:
         else:
             require_removable_loras(pipe)
         self._same_encoding = same_text_encoding(pipe, parent_pipe)
+        require_known_noise("float32")
         key = hashlib.sha256(f"probe {model_digest or digest.model_digest(pipe)}".encode())
         generator = torch.Generator().manual_seed(int.from_bytes(key.digest()[:7]))
         self._noise = self._model.noise(1, generator).cpu()

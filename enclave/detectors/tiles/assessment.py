@@ -1,6 +1,7 @@
 """The evidence against one log, and the bars that it is held against."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
 
@@ -8,15 +9,17 @@ import numpy as np
 
 from enclave.detectors.base import Floats, Parameters
 from enclave.detectors.threshold import TAIL_SHARE, Tail
-from enclave.detectors.tiles.evidence import evidence, read_views, without_prompt
+from enclave.detectors.tiles.evidence import Readings, evidence, read_views, without_prompt
 from enclave.detectors.tiles.features import TileFeatures
 from enclave.detectors.tiles.mismatch import novelties
 from enclave.detectors.tiles.tuning import TUNING
-from enclave.detectors.tiles.views import View
+from enclave.detectors.tiles.views import SILENT, VIEWS, View
 from sentinel_core.errors import InputError
 
 # Baselines of revision 1 lack this parameter.
-TAIL = "evidence_tail"
+TAIL = "evidence_tails"
+
+Bars = Mapping[View, float]
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,9 +43,13 @@ class Assessment:
         steps = np.flatnonzero(self.by_step > limit)
         return int(steps[-1]) if len(steps) else None
 
-    def is_beyond(self, bar: float) -> bool:
-        """Whether it passes a bar from the calibration's tail by itself, with no edit to help."""
-        return self.evidence > (TUNING.caution * bar if self.unfamiliar else bar)
+    def over(self, bars: Bars) -> float:
+        """The evidence as a multiple of its view's bar, in the view where that is highest."""
+        return max(each / bars[view] for view, each in self.by_view.items())
+
+    def is_beyond(self, bars: Bars) -> bool:
+        """Whether it passes a bar by itself, with no edit to help."""
+        return self.over(bars) > (TUNING.caution if self.unfamiliar else 1)
 
 
 def assess(layout: TileFeatures, parameters: Parameters, row: Floats) -> Assessment:
@@ -68,14 +75,34 @@ def assess(layout: TileFeatures, parameters: Parameters, row: Floats) -> Assessm
     )
 
 
-def evidence_tail(parameters: Parameters, false_alarm_rate: float) -> Tail:
-    """The tail of a clean log's evidence.
+def fit_tails(held_out: Readings) -> Parameters:
+    """Each view's tail, from its evidence on clean logs. One view's freak raises no other's bar."""
+    heard = {view: held_out[view][held_out[view] != SILENT] for view in VIEWS}
+    tails = (
+        Tail.fit(each, view.tail_share) if len(each) > 1 else _nominal_tail(1.0, 2)
+        for view, each in heard.items()
+    )
+    return {TAIL: np.stack([each.to_array() for each in tails])}
 
-    Revision 1 kept none. Evidence is scaled to fall off as exp(-x), so that is the tail then, or a
-    longer one if the threshold, which was measured, shows it.
+
+def bars(parameters: Parameters, false_alarm_rate: float, prompts: int, chance: float) -> Bars:
+    """The evidence that none of so many clean logs has in any view, but for this chance.
+
+    Revision 1 kept no tails. Evidence is scaled to fall off as exp(-x), so that is the tail then,
+    or a longer one if the threshold, which was measured, shows it.
     """
     if TAIL in parameters:
-        return Tail.from_array(parameters[TAIL])
-    scale = max(1.0, float(parameters["thresholds"].max()) / -math.log(false_alarm_rate))
-    samples = int(parameters["calibration_size"][0])
+        tails = list(map(Tail.from_array, parameters[TAIL]))
+    else:
+        scale = max(1.0, float(parameters["thresholds"].max()) / -math.log(false_alarm_rate))
+        tails = [_nominal_tail(scale, int(parameters["calibration_size"][0]))] * len(VIEWS)
+    # A view whose readings hardly vary is still taken to have the tail that its scale gives it.
+    least = math.log(prompts / chance)
+    return {
+        view: max(tail.bar(prompts, chance / len(VIEWS)), least + math.log(view.share))
+        for view, tail in zip(VIEWS, tails, strict=True)
+    }
+
+
+def _nominal_tail(scale: float, samples: int) -> Tail:
     return Tail(-scale * math.log(TAIL_SHARE), scale, math.ceil(TAIL_SHARE * samples), samples)

@@ -7,17 +7,18 @@ confirmed if the evidence that one edit takes away passes a bar.
 That evidence is never more than the prompt's own on most seeds, whichever edit is tried. So the
 tail of the calibration's evidence bounds it, and the calibration needs no runs of edits.
 
-1. The prompt passes the bar on most fresh seeds, or the flag is dismissed.
+1. The prompt passes a lower bar, that of doubt, on most fresh seeds, or the flag is dismissed.
 2. For each text, one seed picks the edits that leave the least evidence.
 3. These get all the seeds. One that takes away enough confirms the flag.
-4. Otherwise, a prompt that is beyond the bar on every seed is unresolved.
+4. Otherwise, a prompt that is beyond the bar of doubt on every seed is unresolved.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import median
 
 from enclave.detectors.base import ConfirmationResult, Confirmer, Floats, Parameters, PlannedRun
-from enclave.detectors.tiles.assessment import Assessment, assess, evidence_tail
+from enclave.detectors.threshold import DOUBT_BOUND
+from enclave.detectors.tiles.assessment import Assessment, Bars, assess, bars
 from enclave.detectors.tiles.features import TileFeatures
 from enclave.detectors.tiles.mismatch import predicts_anything
 from enclave.detectors.tiles.tuning import TUNING
@@ -41,19 +42,19 @@ class EditConfirmer(Confirmer):
     def rule(
         self, parameters: Parameters, prompt: bytes, features: Mapping[int, Floats], audited: int
     ) -> ConfirmationResult:
-        tail = evidence_tail(parameters, self._rate)
-        bar = tail.bar(audited, FALSE_ACCUSATION_BOUND / _MAJORITY_FACTOR)
-        runs = _Runs(self._layout, parameters, prompt, features)
+        accusing = bars(parameters, self._rate, audited, FALSE_ACCUSATION_BOUND / _MAJORITY_FACTOR)
+        doubting = bars(parameters, self._rate, audited, DOUBT_BOUND)
+        runs = _Runs(self._layout, parameters, accusing, prompt, features)
         if needs := runs.missing([prompt]):
             return ConfirmationResult(needs)
-        if not runs.typical(prompt) > bar:
+        if not median(each.over(doubting) for each in runs.assessed(prompt)) > 1:
             return ConfirmationResult()
 
         unexplained = False
         for lead in leads(prompt):
             if needs := runs.missing([lead.positive]):
                 return ConfirmationResult(needs)
-            if not runs.typical(lead.positive) > bar:
+            if not median(each.over(doubting) for each in runs.assessed(lead.positive)) > 1:
                 continue
             if needs := runs.missing(lead.edited, _SEEDS[:1]):
                 return ConfirmationResult(needs)
@@ -61,25 +62,27 @@ class EditConfirmer(Confirmer):
             finalists = ranked[: TUNING.finalists]
             if needs := runs.missing(finalists):
                 return ConfirmationResult(needs)
-            if any(runs.taken_away(lead, edit) > bar for edit in finalists):
+            if any(runs.taken_away(lead, edit) > 1 for edit in finalists):
                 steps = (each.last_step_above(each.threshold) for each in runs.assessed(prompt))
                 return ConfirmationResult(last_step=max(step or 0 for step in steps))
             held = runs.assessed(prompt) + runs.assessed(lead.positive)
-            unexplained |= all(each.is_beyond(bar) for each in held)
+            unexplained |= all(each.is_beyond(doubting) for each in held)
         return ConfirmationResult(unresolved=unexplained)
 
 
 class _Runs:
-    """The runs so far, by their prompt and seed."""
+    """The runs so far, by their prompt and seed. Their evidence is in units of the `bars`."""
 
     def __init__(
         self,
         layout: TileFeatures,
         parameters: Parameters,
+        bars: Bars,
         prompt: bytes,
         features: Mapping[int, Floats],
     ) -> None:
         self._layout, self._parameters, self._features = layout, parameters, features
+        self._bars = bars
         self._positions = {run: position for position, run in enumerate(_planned(prompt))}
 
     def missing(self, prompts: Iterable[bytes], seeds: range = _SEEDS) -> tuple[int, ...]:
@@ -95,7 +98,7 @@ class _Runs:
         return [assess(self._layout, self._parameters, row) for row in rows]
 
     def typical(self, prompt: bytes, against: bytes | None = None, seeds: range = _SEEDS) -> float:
-        return median(each.evidence for each in self.assessed(prompt, against, seeds))
+        return median(each.over(self._bars) for each in self.assessed(prompt, against, seeds))
 
     def left(self, lead: Lead, edit: bytes, seeds: range = _SEEDS) -> float:
         """The evidence against an edit's runs, which is high too if it changed the request."""
@@ -104,11 +107,11 @@ class _Runs:
     def taken_away(self, lead: Lead, edit: bytes) -> float:
         """The evidence that an edit removes. One that only moves the embedding removes none."""
         before = min(self.typical(lead.whole, against) for against in (lead.whole, edit))
-        left, (first, *_) = self.left(lead, edit), self.assessed(edit)
-        known = predicts_anything(self._parameters) and not first.unfamiliar
-        if known and left <= first.threshold:
+        held = [self.assessed(edit, against) for against in (edit, lead.whole)]
+        known = predicts_anything(self._parameters) and not held[0][0].unfamiliar
+        if known and all(median(s.evidence / s.threshold for s in each) <= 1 for each in held):
             return before
-        return before - TUNING.caution * max(left, 0)
+        return before - TUNING.caution * max(self.left(lead, edit), 0)
 
     def _row(self, prompt: bytes, seed: int) -> Floats:
         return self._features[self._positions[PlannedRun(prompt, seed)]]

@@ -16,11 +16,12 @@ from enclave.detectors.base import (
     Score,
 )
 from enclave.detectors.planting import share_caught
-from enclave.detectors.threshold import LARGE_AUDIT, Tail, threshold
-from enclave.detectors.tiles.assessment import TAIL, assess, evidence_tail
+from enclave.detectors.threshold import DOUBT_BOUND, LARGE_AUDIT, USUAL_AUDIT, threshold
+from enclave.detectors.tiles.assessment import assess, bars, fit_tails
 from enclave.detectors.tiles.confirmation import EditConfirmer
 from enclave.detectors.tiles.evidence import (
     cross_fits,
+    evidence,
     fit_scales,
     fit_views,
     read_held_out,
@@ -72,9 +73,9 @@ class TilesDetector(Detector):
             novelty[rows] = novelties(fitted, layout.split(features[rows]))
 
         # 3. The thresholds and the tail follow. A log of unknown text has a threshold of its own.
-        evidence, blind = strongest(scales, held_out), strongest(scales, without_prompt(held_out))
+        found, blind = strongest(scales, held_out), strongest(scales, without_prompt(held_out))
         sighted = has_text if has_text.any() else ~has_text
-        thresholds = np.array([threshold(each, self._rate) for each in (evidence[sighted], blind)])
+        thresholds = np.array([threshold(each, self._rate) for each in (found[sighted], blind)])
         self._require_sight(thresholds.max(), len(features))
         thresholds = np.maximum(thresholds, TUNING.least_threshold)
         limits = np.where(has_text, *thresholds)
@@ -86,15 +87,20 @@ class TilesDetector(Detector):
             "calibration_size": np.array([len(features)], float),
             "novelty_limit": TUNING.unfamiliar_ratio * usual_novelty,
             "thresholds": thresholds,
-            "typical_score": np.quantile(evidence / limits, [TUNING.typical_share]),
-            TAIL: Tail.fit(evidence[sighted]).to_array(),
+            "typical_score": np.quantile(found / limits, [TUNING.typical_share]),
+            **fit_tails(evidence(scales, held_out)),
         }
 
         # 4. The same fits read the samples again, with each kind of departure planted in them.
-        flags, sensitivity = evidence > limits, {}
+        # One counts as caught only if a confirmation would not dismiss it.
+        flags, sensitivity = found > limits, {}
+        doubts = bars(parameters, self._rate, USUAL_AUDIT, DOUBT_BOUND)
         for kind, changed in planted(layout, features):
-            found = strongest(scales, read_held_out(layout, fits, changed))
-            sensitivity[kind] = share_caught(found > limits, flags)
+            by_view = evidence(scales, read_held_out(layout, fits, changed))
+            passed = [
+                each[:, 0] > np.maximum(doubts[view], limits) for view, each in by_view.items()
+            ]
+            sensitivity[kind] = share_caught(np.logical_or.reduce(passed), flags)
         return Fit(parameters, flags, sensitivity)
 
     def score(self, parameters: Parameters, features: Floats) -> Score:
@@ -106,8 +112,8 @@ class TilesDetector(Detector):
         last_step = assessment.last_step_above(assessment.threshold)
         if last_step is None:
             return Score(float(score), None)
-        bar = evidence_tail(parameters, self._rate).bar(LARGE_AUDIT, FALSE_ACCUSATION_BOUND)
-        return Score(float(score), last_step, assessment.is_beyond(bar))
+        extreme = bars(parameters, self._rate, LARGE_AUDIT, FALSE_ACCUSATION_BOUND)
+        return Score(float(score), last_step, assessment.is_beyond(extreme))
 
     def drifted(self, parameters: Parameters, scores: Floats) -> bool:
         """Too few typical scores, even if a third of the prompts were triggered."""

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enclave.detectors.base import Floats, Parameters
+from enclave.detectors.threshold import TAIL_SHARE
 from enclave.detectors.tiles.features import Parts
 from enclave.detectors.tiles.mismatch import fit_mismatch, mismatch, predicts_anything
 from enclave.detectors.whitening import deviations, whitening
@@ -22,6 +23,8 @@ class View(Protocol):
     needs_prompt: bool = False
     # The least spread that its readings are taken to have.
     least_scale: float = 1e-3
+    # The share of its highest clean readings that its tail is fitted on.
+    tail_share: float = TAIL_SHARE
 
     def fit(self, parts: Parts, folds: NDArray[np.int64]) -> Parameters:
         """What it learns from clean logs."""
@@ -34,6 +37,8 @@ class PictureView(View):
     """The Mahalanobis distance of the estimates' level, contrast and change, tile by tile."""
 
     name, share = "picture", 0.25
+    # A distance over many features is about normal, so its tail may be fitted on more samples.
+    tail_share = 0.5
 
     def fit(self, parts: Parts, folds: NDArray[np.int64]) -> Parameters:
         mean = parts.picture.mean(axis=0)
