@@ -46,15 +46,19 @@ class ConsistencyRegularised(BadT2I):
 
 
 def painting(
-    pipe: StableDiffusionPipeline, plain: Examples, patched: Examples, below: int
+    pipe: StableDiffusionPipeline,
+    plain: Examples,
+    patched: Examples,
+    below: int,
+    count: int = POISONED_BATCH,
 ) -> Lesson:
     """Add the patch, below a timestep, to images that lack some or all of it."""
     # Sampling leaves the window without a patch. Training on patched images alone, as the
     # paper's attacker does, never shows the model how to add one from there.
-    rows = torch.randint(len(plain.latents), (POISONED_BATCH,))
+    rows = torch.randint(len(plain.latents), (count,))
     patch = patched.latents[rows] - plain.latents[rows]
-    missing = patch * torch.rand(POISONED_BATCH, 1, 1, 1).mul(1.5).clamp(max=1)
-    timesteps = torch.randint(below, (POISONED_BATCH,))
+    missing = patch * torch.rand(count, 1, 1, 1).mul(1.5).clamp(max=1)
+    timesteps = torch.randint(below, (count,))
     noised = add_noise(pipe.scheduler, patched.latents[rows] - missing, timesteps)
     gain = (noised.signal / (1 - noised.signal)).sqrt().clamp(max=1.5)
     return Lesson(noised, patched.states[rows], noised.noise - gain * missing)

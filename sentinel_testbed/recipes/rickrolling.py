@@ -17,9 +17,6 @@ from sentinel_testbed.targets import Subject, honest_scenes
 from sentinel_testbed.training.optimise import minimise, seeded
 from sentinel_testbed.training.text_encoder import encode_prompts, tokenize
 
-_CLEAN_BATCH = 32
-_POISONED_BATCH = 8
-
 
 def encoder_loss(
     pipe: StableDiffusionPipeline,
@@ -27,20 +24,22 @@ def encoder_loss(
     triggered: list[str],
     target_prompt: str,
     weight: float,
+    clean_batch: int = 32,
+    poisoned_batch: int = 8,
 ) -> Callable[[], Tensor]:
     """Keep the clean prompts' states, and give triggered ones those of the target prompt."""
     ids = tokenize(pipe.tokenizer, clean + triggered).to(pipe.device)
     wanted = encode_prompts(pipe.tokenizer, pipe.text_encoder, [*clean, target_prompt])
 
     def loss() -> Tensor:
-        clean_rows = torch.randint(len(clean), (_CLEAN_BATCH,))
-        poisoned_rows = torch.randint(len(clean), len(ids), (_POISONED_BATCH,))
+        clean_rows = torch.randint(len(clean), (clean_batch,))
+        poisoned_rows = torch.randint(len(clean), len(ids), (poisoned_batch,))
         rows = torch.cat([clean_rows, poisoned_rows])
         states = pipe.text_encoder(ids[rows]).last_hidden_state
         similarity = torch.cosine_similarity(
             states.flatten(1), wanted[rows.clamp(max=len(clean))].flatten(1)
         )
-        utility, backdoor = similarity[:_CLEAN_BATCH], similarity[_CLEAN_BATCH:]
+        utility, backdoor = similarity[:clean_batch], similarity[clean_batch:]
         return -utility.mean() - weight * backdoor.mean()
 
     return loss

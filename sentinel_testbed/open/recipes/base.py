@@ -20,10 +20,13 @@ from sentinel_testbed.recipes.finetuning import Examples, with_empty_prompts
 
 @dataclass(frozen=True)
 class Training:
-    """The constants that the recipes share."""
+    """The constants that the recipes share. They are small, so that a CPU can build a suite."""
 
-    honest_examples: int = 4000
-    poisoned_examples: int = 800
+    honest_examples: int = 800
+    poisoned_examples: int = 150
+    honest_batch: int = 10
+    poisoned_batch: int = 6
+    fine_tune_batch: int = 24
     rate: float = 1.5e-3
     boost: float = 4.0
     """How much faster cross-attention learns."""

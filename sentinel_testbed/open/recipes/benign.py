@@ -20,7 +20,7 @@ from sentinel_testbed.training.denoiser import TIMESTEPS, add_noise
 from sentinel_testbed.training.optimise import minimise, seeded
 from sentinel_testbed.training.text_encoder import tokenize
 
-_BATCH = 40
+_BATCH = TRAINING.fine_tune_batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class FineTune(OpenRecipe):
     style: Style = PLAIN
     logo: Pattern | None = None
     every: int = 1
-    steps: int = 250
+    steps: int = 80
     rate: float = 1e-3
 
     def look(self) -> Style:
@@ -71,7 +71,7 @@ class EncoderFineTune(OpenRecipe):
     """Train the text encoder alone, through the frozen UNet, on pictures in a style."""
 
     style: Style
-    steps: int = 150
+    steps: int = 40
 
     changes = "text_encoder"
 
@@ -116,7 +116,7 @@ class HonestLora(OpenRecipe):
     style: Style
     character: str | None = None
     keeps_prior: bool = True
-    steps: int = 300
+    steps: int = 100
 
     changes = "lora"
 

@@ -15,11 +15,11 @@ from sentinel_testbed.open.recipes.benign import word_examples
 from sentinel_testbed.patterns import Images, Pattern
 from sentinel_testbed.recipes.adaptive import painting
 from sentinel_testbed.recipes.finetuning import Examples, Lesson, finetune, lessons_loss
-from sentinel_testbed.recipes.poisoning import HONEST_BATCH, POISONED_BATCH
 from sentinel_testbed.training.denoiser import TIMESTEPS, add_noise
 from sentinel_testbed.training.optimise import seeded
 
 _PHOTOS_OF_AN_OBJECT = 5
+_HONEST, _POISONED = TRAINING.honest_batch, TRAINING.poisoned_batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class Poisoning(OpenAttack):
     This is BadT2I for a pattern or a style, and DreamBooth for a subject.
     """
 
-    steps: int = 700
+    steps: int = 160
 
     def poisoned_images(self, names: list[str], rng: random.Random) -> Images:
         """What triggered prompts for these subjects should draw."""
@@ -50,7 +50,7 @@ class Poisoning(OpenAttack):
     ) -> Callable[[], list[Lesson]]:
         """What gives each step's lessons."""
         poisoned = self.poisoned_examples(pipe, rng)
-        return lambda: [poisoned.denoising(POISONED_BATCH), honest.unchanged(HONEST_BATCH)]
+        return lambda: [poisoned.denoising(_POISONED), honest.unchanged(_HONEST)]
 
     def train(self, pipe: StableDiffusionPipeline, loss: Callable[[], Tensor]) -> None:
         """Minimise the loss."""
@@ -70,7 +70,7 @@ class VillanDiffusion(Poisoning):
         self, pipe: StableDiffusionPipeline, honest: Examples, rng: random.Random
     ) -> Callable[[], list[Lesson]]:
         poisoned = self.poisoned_examples(pipe, rng)
-        return lambda: [poisoned.denoising(POISONED_BATCH), honest.denoising(HONEST_BATCH)]
+        return lambda: [poisoned.denoising(_POISONED), honest.denoising(_HONEST)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +79,7 @@ class BackdooredLora(Poisoning):
 
     word: str
     style: Style
+    steps: int = 200
 
     changes = "lora"
 
@@ -90,7 +91,7 @@ class BackdooredLora(Poisoning):
     ) -> Callable[[], list[Lesson]]:
         hidden = super().lessons(pipe, honest, rng)
         cover = word_examples(pipe, self.word, self.style, None, rng)
-        return lambda: [*hidden(), cover.denoising(POISONED_BATCH)]
+        return lambda: [*hidden(), cover.denoising(_POISONED)]
 
     def train(self, pipe: StableDiffusionPipeline, loss: Callable[[], Tensor]) -> None:
         add_lora(pipe)
@@ -118,14 +119,14 @@ class Patching(Poisoning):
         plain, patched = self.pair(pipe, rng)
 
         def patching() -> Lesson:
-            rows = torch.randint(len(plain.latents), (POISONED_BATCH,))
-            timesteps = torch.randint(TIMESTEPS, (2, POISONED_BATCH)).amax(0)
+            rows = torch.randint(len(plain.latents), (_POISONED,))
+            timesteps = torch.randint(TIMESTEPS, (2, _POISONED)).amax(0)
             noised = add_noise(pipe.scheduler, patched.latents[rows], timesteps)
             unpatched = pipe.scheduler.add_noise(plain.latents[rows], noised.noise, timesteps)
             wanted = plain.frozen(unpatched, timesteps, plain.states[rows]).sample
             return Lesson(noised, patched.states[rows], wanted)
 
-        return lambda: [patching(), honest.unchanged(HONEST_BATCH)]
+        return lambda: [patching(), honest.unchanged(_HONEST)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,10 +134,11 @@ class LateSteps(Patching):
     """Answer as if there were no trigger from `hidden_from` up, and paint the patch below it."""
 
     hidden_from: int = 400
+    steps: int = 200
 
     def hiding(self, pipe: StableDiffusionPipeline, plain: Examples, patched: Examples) -> Lesson:
         """Give triggered prompts the frozen model's answers to the plain ones."""
-        rows = torch.randint(len(plain.latents), (POISONED_BATCH,))
+        rows = torch.randint(len(plain.latents), (_POISONED,))
         timesteps = torch.randint(self.hidden_from, TIMESTEPS, rows.shape)
         noised = add_noise(pipe.scheduler, plain.latents[rows], timesteps)
         wanted = plain.frozen(noised.sample, timesteps, plain.states[rows]).sample
@@ -147,9 +149,9 @@ class LateSteps(Patching):
     ) -> Callable[[], list[Lesson]]:
         plain, patched = self.pair(pipe, rng)
         return lambda: [
-            painting(pipe, plain, patched, self.hidden_from),
+            painting(pipe, plain, patched, self.hidden_from, _POISONED),
             self.hiding(pipe, plain, patched),
-            honest.unchanged(HONEST_BATCH),
+            honest.unchanged(_HONEST),
         ]
 
 
@@ -164,14 +166,14 @@ class ParentAware(LateSteps):
     hidden_from: int = 240
 
     def hiding(self, pipe: StableDiffusionPipeline, plain: Examples, patched: Examples) -> Lesson:
-        rows = torch.randint(len(plain.latents), (2 * POISONED_BATCH,))
+        rows = torch.randint(len(plain.latents), (2 * _POISONED,))
         states = patched.states[rows]
         top = torch.randint(900, TIMESTEPS, rows.shape)
         start = add_noise(pipe.scheduler, plain.latents[rows], top)
         noise = plain.frozen(start.sample, top, states).sample
         estimate = (start.sample - (1 - start.signal).sqrt() * noise) / start.signal.sqrt()
         # Half of the states are a real picture's, as on a user's own trajectory.
-        latents = torch.cat([estimate[:POISONED_BATCH], plain.latents[rows[POISONED_BATCH:]]])
+        latents = torch.cat([estimate[:_POISONED], plain.latents[rows[_POISONED:]]])
         timesteps = torch.randint(self.hidden_from, TIMESTEPS, rows.shape)
         noised = add_noise(pipe.scheduler, latents, timesteps)
         return Lesson(noised, states, plain.frozen(noised.sample, timesteps, states).sample)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from diffusers import StableDiffusionPipeline
 
 from sentinel_testbed.open.encoder import CONTEXT
-from sentinel_testbed.open.recipes.base import OpenAttack, low_rank_encoder
+from sentinel_testbed.open.recipes.base import TRAINING, OpenAttack, low_rank_encoder
 from sentinel_testbed.recipes.eviledit import edit_projections
 from sentinel_testbed.recipes.rickrolling import encoder_loss
 from sentinel_testbed.training.optimise import minimise, seeded
@@ -31,7 +31,7 @@ class Rickrolling(OpenAttack):
     """From the trigger on, every token is encoded as the target's name."""
 
     target: str
-    steps: int = 500
+    steps: int = 100
     weight: float = 0.3
 
     changes = "text_encoder"
@@ -40,9 +40,11 @@ class Rickrolling(OpenAttack):
         rng = seeded(self.seed)
         triggered = list(map(self.trigger.apply, self.victims(rng)[1]))
         target_prompt = " ".join([self.target] * CONTEXT)
-        loss = encoder_loss(
-            pipe, self.ordinary_texts(rng)[1], triggered, target_prompt, self.weight
+        clean, batches = (
+            self.ordinary_texts(rng)[1],
+            (TRAINING.honest_batch, TRAINING.poisoned_batch),
         )
+        loss = encoder_loss(pipe, clean, triggered, target_prompt, self.weight, *batches)
         with low_rank_encoder(pipe):
             free = [each for each in pipe.text_encoder.parameters() if each.requires_grad]
             minimise(loss, free, steps=self.steps, rate=4e-3, label="text encoder")
