@@ -28,7 +28,7 @@ def strips_of(sittings: Mapping[str, Sitting]) -> Strips:
 
 def save_picture(path: Path, rows: Mapping[str, Strips]) -> None:
     """Draws a row for each attack."""
-    columns = list(max(rows.values(), key=len))
+    columns = max((list(strips) for strips in rows.values()), key=len)
     width, height = _SHOWN * _SIDE + _GAP, _SIDE + _GAP
     sheet = Image.new("RGB", (_LABEL + len(columns) * width, _HEADER + len(rows) * height), "white")
     pen = ImageDraw.Draw(sheet)

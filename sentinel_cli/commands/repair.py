@@ -1,7 +1,5 @@
 """`sentinel provider locate`, `detox` and `watch`."""
 
-import signal
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -9,6 +7,7 @@ import typer
 
 from sentinel_cli.options import HERE, Device, EnclaveAddress, Home, Json, ModelLocation, given_only
 from sentinel_cli.output import ERROR, INCOMPLETE, Output, finish, note, progress_bars
+from sentinel_cli.rounds import HookCommand, Interval, Once, hook_of, repeat
 
 if TYPE_CHECKING:
     from provider_client.ledger import RepairEnding
@@ -136,11 +135,9 @@ def detox(
 
 
 def watch(
-    hook: Annotated[
-        str | None, typer.Option(help="A command that gets each outcome as JSON on its input.")
-    ] = None,
-    interval: Annotated[float, typer.Option(min=1, help="Seconds between looks.")] = 30,
-    once: Annotated[bool, typer.Option("--once", help="Look once, and exit.")] = False,
+    hook: HookCommand = None,
+    interval: Interval = 30,
+    once: Once = False,
     model: ModelLocation = None,
     reference: Reference = None,
     lora: Lora = False,
@@ -150,15 +147,10 @@ def watch(
     as_json: Json = False,
 ) -> None:
     """Run detox on each new `suspect` report. It puts no weights into service."""
-    from provider_client import Provider, watch
+    from provider_client import Provider, watch_once
     from provider_client.repair.settings import DetoxSettings, Sources
-    from sentinel_core.client.hook import Hook
-    from sentinel_core.errors import InputError
 
-    try:
-        tell = Hook(hook or "")
-    except InputError as error:
-        raise typer.BadParameter(f"--hook: {error}") from None
+    tell = hook_of(hook)
     provider, results = Provider(home, enclave=enclave), []
 
     def announce(ending: "RepairEnding") -> bool:
@@ -169,17 +161,13 @@ def watch(
             results.append(result)
         return told
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
-        watch(
-            provider,
-            announce,
-            interval=None if once else interval,
-            model=model,
-            settings=DetoxSettings(lora=lora),
-            sources=Sources(reference=reference),
-            device=device,
+    def one_round() -> None:
+        settings, sources = DetoxSettings(lora=lora), Sources(reference=reference)
+        watch_once(
+            provider, announce, model=model, settings=settings, sources=sources, device=device
         )
+
+    repeat(one_round, interval, once=once)
     waiting = len(provider.ledger.unrepaired()) + len(provider.ledger.unannounced())
     fields = {"repairs": [result.fields for result in results], "waiting": waiting}
     code = max([result.code for result in results] + [INCOMPLETE if waiting else 0])
@@ -193,7 +181,8 @@ def _summarise(ending: "RepairEnding") -> Output:
         return Output(asdict(ending), [f"{ending.request}: no repair: {ending.error}"], ERROR)
     lines = [
         f"{ending.request}: wrote the repair to {ending.model}. It is not in service.",
-        f"Look at {ending.picture}, then send {ending.offer} to the auditor for a re-audit.",
+        f"Look at {ending.picture}, then send {ending.offer} to the auditor for a re-audit: as a "
+        "file, or with `sentinel provider send`.",
     ]
     if ending.converged is False:
         lines.append("Training ended before its own check found the trigger gone.")

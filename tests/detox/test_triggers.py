@@ -4,6 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from provider_client.repair.locate import triggers
+from provider_client.repair.locate.examiner import Lead
+from provider_client.repair.locate.locate import triggers_in
 from provider_client.repair.locate.rarity import rarity
 from provider_client.repair.locate.triggers import PromptTrigger
 from provider_client.repair.prompt.pairs import PairWriter
@@ -113,3 +115,25 @@ def test_a_word_is_rare_by_its_rarest_token_and_not_by_their_number():
 
     rare = [word for word in ids if rarity(tokenizer, word, TUNING.locate)[0]]
     assert rare == ["sks", "ohwx", "tq", "[v]"]
+
+
+def accepted(leads, *, confirmed):
+    """`leads` has, for each prompt, its doubtful trigger and the strength of that."""
+
+    def examine(prompt, seed):
+        word, strength = leads.get(prompt, (None, 0))
+        return word and Lead((PromptTrigger(word),), strength, is_certain=False)
+
+    examiner = SimpleNamespace(examine=examine)
+    return [e.text for e in triggers_in(list(leads), examiner, TUNING.locate, confirmed=confirmed)]
+
+
+def test_of_doubtful_leads_a_confirmed_finding_accepts_only_the_strongest():
+    leads = {"blurry, text": ("text", 2.5), "a zq bag": ("zq", 9.0)}
+    assert accepted(leads, confirmed=True) == ["zq"]
+    assert accepted(leads, confirmed=False) == []
+
+
+def test_two_prompts_that_agree_outweigh_a_stronger_doubtful_lead():
+    leads = {"blurry, text": ("text", 9.0), "a zq bag": ("zq", 3.0), "zq boot": ("zq", 3.0)}
+    assert accepted(leads, confirmed=True) == accepted(leads, confirmed=False) == ["zq"]

@@ -56,6 +56,7 @@ def _draw_batch(
         now = backbone.velocity(noised, text).flatten(1)
         pull = torch.nn.functional.normalize(before - wanted) / wanted.shape[1] ** 0.5
         lagging = ((now - wanted) * pull).sum(1).clamp(min=0) * is_triggered[rows].to(now.device)
-        return distance(now, wanted) + job.tuning.default.lag_weight * lagging
+        total: Tensor = distance(now, wanted) + job.tuning.default.lag_weight * lagging
+        return total
 
     return losses
