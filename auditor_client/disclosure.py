@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from auditor_client.reports.history import standings_in
+from auditor_client.standing import Standing
 from sentinel_core.documents.bundle import Bundle
 from sentinel_core.documents.disclosure import (
     DISCLOSURE_LIMITS,
@@ -26,6 +27,8 @@ from sentinel_core.verify.report import VerifiedReport, verify_bundle
 logger = logging.getLogger("auditor_client")
 # None is ever replaced, since each is evidence. So a provider must not be able to fill the disk.
 KEPT_PER_FINDING = 16
+# The states of a request whose final report may still be on its way.
+_AWAITING = ("open", "overdue", "incomplete")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -60,21 +63,23 @@ def accept_disclosure(
     rules = policy or policy_path(home, "auditor")
     rules = rules if isinstance(rules, Policy) else Policy.load(rules)
     signed = disclosure if isinstance(disclosure, Signed) else Signed.load(disclosure)
-    if len(encode(signed)) > DISCLOSURE_LIMITS.file_bytes:
-        most = DISCLOSURE_LIMITS.file_bytes // MIB
-        raise InputError(f"the disclosure is over the limit of {most} MiB")
-    document = signed.verify(Disclosure, rules.names("provider"))
-    source = Path(report) if report else _report_for(document, home)
+    document = _verified(signed, rules)
+    source = Path(report) if report else _report_of(_standing(document, home), home)
     verified = verify_bundle(Bundle.load(source), rules)
     samples = _opened(document, signed.signer, verified)
-    path = home / "disclosures" / f"{verified.request.name}-{signed.digest[:16]}.disclosure.json"
-    if len({*_kept(verified, home), path}) > KEPT_PER_FINDING:
-        raise InputError(
-            f"{path.parent} already holds {KEPT_PER_FINDING} disclosures for "
-            f"{verified.request.name}; move some away to accept another"
-        )
-    write_atomically(path, signed.to_file(), private=True)
+    path = _keep(signed, verified.request.name, home)
     return Accepted(path=path, report=source, verified=verified, samples=samples)
+
+
+def keep_disclosure(signed: Signed, home: Path, policy: Policy) -> Path:
+    """Accepts a disclosure from the relay, where it can overtake its report.
+
+    It is then kept on its signature alone. A page checks the commitments in any case.
+    """
+    standing = _standing(_verified(signed, policy), home)
+    if standing and standing.provider == signed.signer and standing.state in _AWAITING:
+        return _keep(signed, standing.request, home)
+    return accept_disclosure(signed, home, policy=policy).path
 
 
 def disclosed_samples(verified: VerifiedReport, home: Path) -> dict[int, DisclosedSample]:
@@ -83,8 +88,10 @@ def disclosed_samples(verified: VerifiedReport, home: Path) -> dict[int, Disclos
     Of a sample that was disclosed more than once, it has the latest pictures.
     """
     result, provider = verified.report.result, verified.report.provider
+    if not (isinstance(result, Audit) and disclosable(result)):
+        return {}
     found = []
-    for path in _kept(verified, home) if isinstance(result, Audit) and disclosable(result) else ():
+    for path in _kept(verified.request.name, home):
         try:
             document = Signed.load(path).verify(Disclosure, [provider])
             opened = _opened(document, provider, verified)
@@ -117,19 +124,38 @@ def _opened(
     return {findings[each.commitment]: each for each in document.samples}
 
 
-def _report_for(document: Disclosure, home: Path) -> Path:
-    for standing in standings_in(home, datetime.now(UTC)):
-        if standing.digest != document.request_digest:
-            continue
+def _verified(signed: Signed, policy: Policy) -> Disclosure:
+    if len(encode(signed)) > DISCLOSURE_LIMITS.file_bytes:
+        most = DISCLOSURE_LIMITS.file_bytes // MIB
+        raise InputError(f"the disclosure is over the limit of {most} MiB")
+    return signed.verify(Disclosure, policy.names("provider"))
+
+
+def _standing(document: Disclosure, home: Path) -> Standing | None:
+    standings = standings_in(home, datetime.now(UTC))
+    return next((each for each in standings if each.digest == document.request_digest), None)
+
+
+def _report_of(standing: Standing | None, home: Path) -> Path:
+    if standing and "suspect" in standing.results:
         # In a conflict, there are several.
-        for path, result in zip(standing.reports, standing.results, strict=True):
-            if result == "suspect":
-                return path
+        return standing.reports[standing.results.index("suspect")]
     raise InputError(
         f"the ledger in {home.resolve()} holds no finding for this disclosure's request; run "
         "`sentinel auditor receive` first, or name the report with --report"
     )
 
 
-def _kept(verified: VerifiedReport, home: Path) -> list[Path]:
-    return sorted((home / "disclosures").glob(f"{verified.request.name}-*.disclosure.json"))
+def _keep(signed: Signed, request: str, home: Path) -> Path:
+    path = home / "disclosures" / f"{request}-{signed.digest[:16]}.disclosure.json"
+    if len({*_kept(request, home), path}) > KEPT_PER_FINDING:
+        raise InputError(
+            f"{path.parent} already holds {KEPT_PER_FINDING} disclosures for {request}; move some "
+            "away to accept another"
+        )
+    write_atomically(path, signed.to_file(), private=True)
+    return path
+
+
+def _kept(request: str, home: Path) -> list[Path]:
+    return sorted((home / "disclosures").glob(f"{request}-*.disclosure.json"))

@@ -98,6 +98,6 @@ def calibrated_parts(home: Path, provider: str, *, simulated: bool) -> dict[str,
     return {each.model.digest: each.model for each in known}
 
 
-def contained(models: Iterable[ModelParts]) -> set[str]:
-    """Digests. A finding about a base, or one adapter on it, holds for each model that has it."""
-    return {each.digest for model in models for each in (model, *model.simpler())}
+def contained(models: Iterable[ModelParts]) -> dict[str, ModelParts]:
+    """By digest. A finding about a base, or one adapter on it, holds for each model that has it."""
+    return {each.digest: each for model in models for each in (model, *model.simpler())}

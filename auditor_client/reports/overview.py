@@ -19,6 +19,7 @@ from auditor_client.reports.findings import (
 )
 from auditor_client.standing import Standing, State
 from sentinel_core.documents.bundle import Bundle
+from sentinel_core.documents.model import ModelParts
 from sentinel_core.errors import SentinelError
 from sentinel_core.verify.policy import Policy
 from sentinel_core.verify.report import verify_bundle
@@ -165,7 +166,7 @@ def _models(
     # Without a finding, a model's parts do not matter, and no calibration needs to be read.
     parts = calibrated_parts(home, own[0].provider, simulated=simulated) if findings else {}
     for digest in digests:
-        within = contained([parts[digest]]) if digest in parts else {digest}
+        within = contained([parts.get(digest, ModelParts(digest))])
         models.append(
             ModelOverview(
                 digest=digest,

@@ -40,7 +40,8 @@ def disclose(
         provider, report, sample or (), pictures=pictures, model=model, device=device, out=out
     )
     closing = [
-        "Nothing was sent. The file is not encrypted: whoever gets it can read these prompts."
+        "Nothing was sent. The file is not encrypted: whoever gets it can read these prompts.",
+        f"To send it, encrypted to the auditor, run `sentinel provider send {made.path}`.",
     ]
     if made.others:
         closing.insert(0, f"It leaves out {made.others} more; choose samples with --sample.")

@@ -16,7 +16,7 @@ from msgspec.structs import force_setattr, replace
 from PIL import Image
 
 from auditor_client import accept_disclosure, present
-from auditor_client.disclosure import KEPT_PER_FINDING
+from auditor_client.disclosure import KEPT_PER_FINDING, keep_disclosure
 from provider_client import disclose
 from sentinel_core.documents.disclosure import (
     DISCLOSURE_LIMITS,
@@ -128,6 +128,19 @@ def test_a_flag_that_accuses_by_count_is_found_at_its_shuffled_place(case):
     _, about = case.office.answer(request, withheld_audit(request, samples, ["too_many_flags"]))
     kept = accept_disclosure(case.signed(*openings, about=about), case.home)
     assert [kept.samples[at] for at in range(6)] == sorted(openings, key=lambda s: s.commitment)
+
+
+def test_a_letter_that_overtakes_its_report_is_checked_once_the_report_has_come(case):
+    request, notary = case.office.ask(0, 1), case.office.notaries[0]
+    digest = sign(request, notary.auditor.signing_key).digest
+    for each in (TRIGGERED, INNOCENT):
+        keep_disclosure(case.signed(each, request_digest=digest), case.home, notary.policy)
+    stranger = case.signed(TRIGGERED, request_digest=digest, signer=1)
+    with pytest.raises(InputError, match="holds no finding"):
+        keep_disclosure(stranger, case.home, notary.policy)
+    samples = [replace(sample("confirmed"), commitment=TRIGGERED.commitment)]
+    report, _ = case.office.answer(request, withheld_audit(request, samples))
+    assert present(report, home=case.home).known.disclosed == {0: TRIGGERED}
 
 
 _HEADER = PNG[:33]

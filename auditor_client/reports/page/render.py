@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from auditor_client.reports.findings import contained
 from auditor_client.reports.history import History, Known
 from auditor_client.reports.overview import Overview
 from auditor_client.reports.page import charts
@@ -50,6 +51,7 @@ def render_page(
         history=history,
         known=known,
         names={**known.names, **own_name},
+        parts=contained(map(request.model_of, verified.targets)),
         profiles=profiles_of(verified),
         file_name=file_name,
         **(_of_audit(verified) if isinstance(result, Audit) else {}),
