@@ -8,17 +8,18 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from inspection_parts import paper, published, removal, replay, scans
+from inspection_parts import paper, probe_replay, published, removal, replay, scans
 
 from sentinel_testbed.noise.suites import SUITES
 
-_USUAL_PARTS = ("scan", "replay")
+_USUAL_PARTS = ("scan", "replay", "probes")
 
 
 def main() -> None:
     parts: dict[str, Callable[[], dict[str, Any]]] = {
         "scan": lambda: scans.measure(SUITES[options.suite]),
         "replay": lambda: replay.measure(options.suite),
+        "probes": lambda: probe_replay.measure(options.suite),
         "removal": lambda: removal.measure(SUITES[options.suite]),
         "paper": paper.measure,
         "published": published.measure,
@@ -30,7 +31,7 @@ def main() -> None:
         "--part",
         choices=parts,
         action="append",
-        help=f"may be repeated; default: {' and '.join(_USUAL_PARTS)}",
+        help=f"may be repeated; default: {', '.join(_USUAL_PARTS)}",
     )
     options = parser.parse_args()
     # Idle threads spin, which would blur the CPU times.

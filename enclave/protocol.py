@@ -46,6 +46,10 @@ class Enclave:
         self._key = Ed25519PrivateKey.generate()
         self.evidence = runtime.attest(public_key(self._key))
 
+    def admit(self, keys: Collection[str]) -> None:
+        """From now on, serves the parties with these keys and no others."""
+        self._admitted = frozenset(keys)
+
     @property
     def simulated(self) -> bool:
         return isinstance(self.evidence, SimulatedEvidence)

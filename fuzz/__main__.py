@@ -15,7 +15,7 @@ from fuzz.mutation import mutate
 from fuzz.targets import MODULES, prepare
 
 PROJECT = ["auditor_client", "enclave", "inspection_enclave", "provider_client"]
-PROJECT += ["sentinel_cli", "sentinel_core", "sentinel_diffusion"]
+PROJECT += ["sentinel_cli", "sentinel_core", "sentinel_diffusion", "sentinel_host"]
 _MAX_BYTES = 16_384
 _FOUND = 3
 

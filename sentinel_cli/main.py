@@ -60,6 +60,7 @@ def demo(
     detox: Annotated[bool, typer.Option(help="End with a repair and its re-audit.")] = True,
     collateral: enclave.CollateralFile = None,
     pccs: enclave.Pccs = None,
+    pccs_certificate: enclave.PccsCertificate = None,
     tcb_status: enclave.TcbStatuses = None,
     as_json: Json = False,
 ) -> None:
@@ -69,7 +70,8 @@ def demo(
     from sentinel_host.gramine.collateral import collateral_source
 
     out = fresh_folder(out)
-    parties = Parties(out, runtime, collateral_source(collateral, pccs), tcb_status or ())
+    source = collateral_source(collateral, pccs, pccs_certificate)
+    parties = Parties(out, runtime, source, tcb_status or ())
     try:
         parties.start()
         result = Story(parties, out).tell(repair=detox)

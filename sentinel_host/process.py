@@ -18,6 +18,7 @@ from tempfile import TemporaryDirectory
 from typing import IO, Self, cast
 
 from enclave.runtime.host_messages import (
+    Admit,
     Event,
     Failed,
     HostCollateral,
@@ -107,7 +108,7 @@ class EnclaveProcess:
         self._state, self._collateral = state, collateral
         self._log = EnclaveLog(log, simulated=runtime != "gramine-sgx", structured=structured)
         self._observe, self._grace_seconds = observe, grace_seconds
-        self._stopping = threading.Event()
+        self._stopping, self._sending = threading.Event(), threading.Lock()
         settings = HostSettings(
             listen=listen,
             state=str(state.resolve()),
@@ -165,6 +166,14 @@ class EnclaveProcess:
         """The id of the enclave's process."""
         return self._process.pid
 
+    def admit(self, cards: Sequence[Card]) -> None:
+        """Has it serve the owners of these cards from now on, and no others."""
+        self._send(Admit(keys=tuple(card.key for card in cards)))
+
+    def warn(self, message: str) -> None:
+        """Adds a warning of the host's to the enclave's log."""
+        self._log.from_host("warning", message)
+
     def begin_stop(self) -> None:
         """Has it take no new stream, and end once the running ones have or their grace is over."""
         self._stopping.set()
@@ -176,7 +185,7 @@ class EnclaveProcess:
 
     def _send(self, message: Record) -> None:
         # If the enclave has ended, its output and its status say why.
-        with suppress(BrokenPipeError):
+        with self._sending, suppress(BrokenPipeError):
             self._input.write(encode(message).decode() + "\n")
             self._input.flush()
 

@@ -58,7 +58,7 @@ def logs_of(
         _widen(model.pipe.unet, serving.dtype)
     if tampering:
         _tamper(model.pipe, tampering)
-    with _other_kernels(serving):
+    with other_kernels(serving):
         made = dict(model.generate(profile, trials, profile.calls, serving.batch_size))
     return [made[position].log for position in range(len(trials))]
 
@@ -90,7 +90,8 @@ def smoothed_afterwards(log: Log, first: int, last: int) -> Log:
 
 
 @contextmanager
-def _other_kernels(serving: Serving) -> Iterator[None]:
+def other_kernels(serving: Serving) -> Iterator[None]:
+    """A context in which torch computes with other kernels than the enclave's."""
     with (
         torch.autocast("cpu", getattr(torch, serving.autocast))
         if serving.autocast

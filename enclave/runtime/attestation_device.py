@@ -24,7 +24,7 @@ class AttestationDevice:
             kind = b""
         if kind != b"dcap":
             raise SentinelError(
-                "this build is for SGX, and has no quote: it is not in an SGX enclave with DCAP"
+                "this build has no quote, since it is not running in an SGX enclave with DCAP"
             )
 
     def measurement(self) -> str:

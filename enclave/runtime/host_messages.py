@@ -2,7 +2,7 @@
 
 The host sends `HostSettings`, and gets `Started` or `Failed`. On SGX it first gets `Quoted`, which
 it answers with `HostCollateral`; it may send a newer one at any later time. While it serves,
-the enclave sends `Event`s, until the host sends `Stop`.
+the enclave sends `Event`s and the host may send `Admit`, until the host sends `Stop`.
 """
 
 import logging
@@ -46,6 +46,12 @@ class HostCollateral(Record, frozen=True, kw_only=True, tag="collateral"):
     """Collateral for the enclave to pass on. Each verifier checks Intel's signatures itself."""
 
     collateral: Collateral
+
+
+class Admit(Record, frozen=True, kw_only=True, tag="admit"):
+    """All the keys to serve from now on."""
+
+    keys: tuple[Hex256, ...]
 
 
 class Stop(Record, frozen=True, kw_only=True, tag="stop"):

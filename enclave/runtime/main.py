@@ -20,6 +20,7 @@ from enclave.runtime import gramine
 from enclave.runtime.attestation_device import AttestationDevice
 from enclave.runtime.base import Runtime
 from enclave.runtime.host_messages import (
+    Admit,
     Failed,
     HostCollateral,
     HostHandler,
@@ -36,7 +37,7 @@ from sentinel_core.documents.evidence import SgxEvidence
 from sentinel_core.encoding import decode
 from sentinel_core.errors import InputError, SentinelError
 
-_Order = cast(type[HostCollateral | Stop], HostCollateral | Stop)
+_Order = cast(type[Admit | HostCollateral | Stop], Admit | HostCollateral | Stop)
 
 
 def serve_host(
@@ -85,7 +86,11 @@ def _obey_host(enclave: Enclave) -> float:
             order = decode(line, _Order, "the host's order")
             if isinstance(order, Stop):
                 return order.grace_seconds
-            _attach_collateral(enclave, order)
+            if isinstance(order, Admit):
+                enclave.admit(order.keys)
+                logging.info("%d parties are admitted", len(set(order.keys)))
+            else:
+                _attach_collateral(enclave, order)
         except InputError as error:
             logging.warning("%s", error)
     return 0

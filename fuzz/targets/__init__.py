@@ -7,9 +7,11 @@ from importlib import import_module
 _BY_MODULE = {
     "files": "prompt_text prompt_table prompt_json policy key_and_card trajectories manifest",
     "documents": "envelope statement offer request bundle result evidence baseline host_lines "
-    "prompt trigger references",
-    "streams": "stream_parts log_stream spool_entry",
-    "inspection": "model_description model_shard replay_stream",
+    "prompt trigger references declaration opening",
+    "streams": "stream_parts log_stream calibration_stream addition_stream confirmation_stream "
+    "spool_entry",
+    "relay": "relay_call letter",
+    "inspection": "model_description model_shard adapter replay_stream",
 }
 MODULES = {name: module for module, names in _BY_MODULE.items() for name in names.split()}
 

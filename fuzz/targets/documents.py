@@ -15,8 +15,10 @@ from auditor_client.reports.export import export_csv
 from auditor_client.reports.page.render import render_page
 from enclave.audit.baseline import Baseline, BaselineHeader
 from enclave.audit.confirmation_plan import ConfirmationPlan
+from enclave.audit.verdict import conclude
 from enclave.detectors.registry import make_detector
 from enclave.runtime.host_messages import (
+    Admit,
     Ended,
     Event,
     HostCollateral,
@@ -26,19 +28,24 @@ from enclave.runtime.host_messages import (
     Stop,
 )
 from fuzz.targets import Target
-from fuzz.targets.rig import Rig
+from fuzz.targets.rig import PARENT, PROBED, PROMPT, Rig
 from sentinel_cli.summary import summarise
 from sentinel_core.client.scan_references import ReferenceFile
 from sentinel_core.documents.bundle import Bundle
+from sentinel_core.documents.declaration import Addition, Declaration, Traffic
 from sentinel_core.documents.evidence import SimulatedEvidence, decode_evidence
 from sentinel_core.documents.handshake import Claim
-from sentinel_core.documents.report import Calibration, Result
-from sentinel_core.documents.request import Finding, Offer, Request, Suspicion
+from sentinel_core.documents.inspection import ReplayOrder
+from sentinel_core.documents.model import ModelParts
+from sentinel_core.documents.replay import draw
+from sentinel_core.documents.report import Calibration, OwnRun, Result
+from sentinel_core.documents.request import Finding, Offer, Period, Request, Suspicion
 from sentinel_core.documents.scan import ReversedTrigger
 from sentinel_core.documents.signing import PAYLOAD_TYPE, Signed, sign
+from sentinel_core.documents.withheld import opened, withhold
 from sentinel_core.encoding import Record, decode, encode, sha256
 from sentinel_core.errors import InputError
-from sentinel_core.logs.prompt import prompt_bytes
+from sentinel_core.logs.prompt import prompt_bytes, rerun_prompt
 from sentinel_core.verify.evidence import verify_evidence
 from sentinel_core.verify.report import verify_bundle
 from tests.support.logs import profile_of
@@ -50,9 +57,12 @@ from tests.support.reports import (
     SAMPLED,
     TARGET,
     Notary,
+    audit_of,
     sample,
 )
 from tests.support.sgx_quotes import Vendor
+
+ADAPTED = ModelParts(MODEL, (BASELINE,))
 
 
 class Answered(Record, frozen=True):
@@ -76,7 +86,66 @@ def _answered(notary):
         notary.receive(notary.calibration(), baseline)[1],
         notary.receive(notary.inspection(replays=audit), inspection)[1],
     ]
-    return [Answered(each.request, each.report.result) for each in found]
+    return [*(Answered(each.request, each.report.result) for each in found), _of_adapters(notary)]
+
+
+def _of_adapters(notary):
+    """An audit of traffic with all that version 2 added: a parent, a new LoRA and a finding."""
+    request = notary.traffic(targets=(replace(PROBED, baseline=BASELINE),), only_due=True)
+    added = replace(TARGET, profile=SAMPLED.head(3), model=ADAPTED)
+    own = OwnRun(target=1, log_digest=MODEL)
+    samples = [
+        replace(sample("confirmed", 1, target=1), fault=ADAPTED, runs_digest=MODEL),
+        replace(sample(number=1), rerun=True, own_run=own),
+    ]
+    tests = [replace(audit_of(request, []).count_tests[0], sensitivity={"patch": 0.5})] * 2
+    audit = conclude(
+        request, samples, tests, added=[added], traffic=_traffic(), uncovered_inputs={"image": 1}
+    )
+    calibration = Calibration(
+        baseline=BASELINE, samples=1, set_aside=0, held_out=1, false_alarms=0, logs=(MODEL, None)
+    )
+    return Answered(request, withhold(replace(audit, calibrations=(calibration,)), b"salt")[0])
+
+
+def _traffic():
+    idle = Period(datetime(2026, 3, 1, tzinfo=UTC), datetime(2026, 3, 2, tzinfo=UTC))
+    return Traffic(served=4, logged=2, trajectories=1, rate=0.5, idle=(idle,))
+
+
+def declaration(folder):
+    target = replace(PROBED, model=ADAPTED)
+    seed = Declaration(
+        revisions={"tiles": 2},
+        trigger_words=("sks", "a.b"),
+        traffic=_traffic(),
+        additions=(Addition(target=target, samples=60),),
+    )
+
+    def parse(data):
+        declared = decode(data, Declaration, "it")
+        rerun_prompt(PROMPT, declared.trigger_words)
+        for addition in declared.additions:
+            make_detector(addition.target.detector, addition.target.profile)
+
+    return Target(parse, [encode(seed)], "json")
+
+
+def opening(folder):
+    """The withheld statuses of an audit, up to what a replay draws from them."""
+    notary = Notary(folder)
+    request, order = notary.traffic(), notary.inspection().inspection
+    order = replace(
+        order, replay=ReplayOrder(request_digest=MODEL, result_digest=MODEL, samples=2, steps=2)
+    )
+    marks = ("clean", "dismissed", "confirmed", "unchecked")
+    audit, seed = withhold(audit_of(request, [sample(mark) for mark in marks]), b"salt")
+
+    def parse(data):
+        whole = opened(replace(audit, withheld=sha256(data)), data)
+        return whole.fits(request) and draw(order, MODEL, request, whole).models_besides(MODEL)
+
+    return Target(parse, [seed], "json")
 
 
 def envelope(folder):
@@ -105,7 +174,9 @@ def offer(folder):
 
     profiles = (SAMPLED.head(3), profile_of(steps=3))
     seed = Offer(model_digest=MODEL, provider=MODEL, profiles=profiles, encoder=MODEL)
-    return Target(parse, [encode(seed)], "json")
+    parental = {"parent": PARENT, "probe": PROBED.profile, "former_digests": (MODEL,)}
+    adapted = replace(seed, model_digest=ADAPTED.digest, parts=ADAPTED, **parental)
+    return Target(parse, [encode(seed), encode(adapted)], "json")
 
 
 def request(folder):
@@ -173,11 +244,12 @@ def host_lines(folder):
         line = data.decode(errors="surrogateescape")
         with suppress(InputError):
             return decode(line, HostSettings, "it")
-        return decode(line, HostCollateral | Stop | Started | Event, "it")
+        return decode(line, Admit | HostCollateral | Stop | Started | Event, "it")
 
     seeds = [
         HostSettings(listen="127.0.0.1:0", state="state", admitted=(MODEL,)),
         HostCollateral(collateral={"tcb_info": "{}"}),
+        Admit(keys=(MODEL,)),
         Stop(grace_seconds=10),
         Started(address="127.0.0.1:1", measurement=MODEL, simulated=True),
         Logged(level="info", message="answered", tenant=True),

@@ -54,8 +54,10 @@ def prompt_json(folder):
 def policy(folder):
     provider, auditor = (Identity.create(folder, role).card for role in ("provider", "auditor"))
     tls = {"ca": "ca.pem", "certificate": "own.pem", "key": "own.key"}
-    Policy.create(folder, [provider], measurements=["5e" * 32], platforms=["91" * 16], tls=tls)
+    pins = {"measurements": ["5e" * 32], "inspection_measurements": ["6f" * 32]}
+    Policy.create(folder, [provider], platforms=["91" * 16], tls=tls, **pins)
     Policy.create(folder, [auditor], simulated=True)
+    Policy.retire(policy_path(folder, "auditor"), "5e" * 32)
     seeds = [policy_path(folder, role).read_bytes() for role in ("provider", "auditor")]
 
     def read(path):

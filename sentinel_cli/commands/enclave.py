@@ -39,10 +39,13 @@ app = group("Build and run the appliance.")
 
 @app.command()
 def serve(
-    cards: Annotated[list[Path], typer.Argument(help="The cards of all parties to admit.")],
+    cards: Annotated[
+        list[Path] | None, typer.Argument(help="The cards of the parties to admit.")
+    ] = None,
     listen: Annotated[str | None, typer.Option(help="Default: 127.0.0.1:50051.")] = None,
     state: Annotated[
-        Path | None, typer.Option(help="For baselines and reports. Default: enclave-state.")
+        Path | None,
+        typer.Option(help="The folder for baselines and reports. Default: enclave-state."),
     ] = None,
     inspection: Inspection = False,
     runtime: Annotated[RuntimeName, typer.Option(help="Only gramine-sgx protects.")] = "native",
@@ -51,6 +54,9 @@ def serve(
     pccs: Pccs = None,
     pccs_certificate: PccsCertificate = None,
     metrics: Annotated[str | None, typer.Option(help="HOST:PORT for Prometheus.")] = None,
+    relay_listen: Annotated[
+        str | None, typer.Option(help="HOST:PORT or `off`. Default: two ports above --listen.")
+    ] = None,
     grace: Annotated[
         int, typer.Option(min=0, max=86_400, help="Seconds that running audits get at a stop.")
     ] = 10,
@@ -58,7 +64,7 @@ def serve(
         float | None,
         typer.Option(
             max=24 * 365,
-            help=f"Hours for one inspection. Default: {INSPECTION_TIME_LIMIT_HOURS:g}.",
+            help=f"The hours that one inspection may take. Default: {INSPECTION_TIME_LIMIT_HOURS:g}.",
         ),
     ] = None,
     as_json: Json = False,
@@ -71,7 +77,7 @@ def serve(
     with (
         suppress(KeyboardInterrupt),
         serving(
-            cards,
+            cards or [],
             log=note,
             inspection=inspection,
             runtime=runtime,
@@ -80,6 +86,7 @@ def serve(
             state=state,
             collateral=collateral_source(collateral, pccs, pccs_certificate),
             metrics=metrics,
+            relay=relay_listen,
             grace_seconds=grace,
             time_limit_hours=time_limit,
             structured=as_json,
@@ -87,18 +94,42 @@ def serve(
     ):
         started = running.process.started
         lines = [f"Enclave {started.measurement} listens on {started.address}."]
+        if running.relay:
+            lines.append(f"Its relay, for offers and requests, listens on {running.relay}.")
         if running.metrics:
             lines.append(f"Its metrics are at http://{running.metrics}/metrics.")
         if started.simulated:
             lines.append(SIMULATION_NOTICE)
         fields = {
             "address": started.address,
+            "relay": running.relay,
             "metrics": running.metrics,
             "measurement": started.measurement,
             "simulated": started.simulated,
         }
         show(Output(fields, lines), as_json)
         raise SentinelError(f"the enclave ended with status {running.process.wait()}")
+
+
+@app.command()
+def admit(
+    card: Annotated[Path, typer.Argument(help="The card of a provider or an auditor.")],
+    state: Annotated[Path, typer.Option(help="The enclave's state folder.")] = Path(
+        "enclave-state"
+    ),
+    as_json: Json = False,
+) -> None:
+    """Admit a further party, without a restart and for good."""
+    from sentinel_core.documents.identity import Card
+    from sentinel_host import admitted
+
+    party = Card.load(card)
+    path = admitted.admit(party, state)
+    lines = [
+        f"Admitted the {party.role} {party.name}, with the key {party.key}.",
+        f"A running enclave serves it within seconds. To undo this, delete {path}.",
+    ]
+    finish(Output({"card": path, "role": party.role, "key": party.key}, lines), as_json)
 
 
 @app.command()

@@ -36,7 +36,7 @@ def scan(
         typer.Option(help="To scan in. Default: float32."),
     ] = None,
     picture: Annotated[
-        Path | None, typer.Option(help="Of a trigger. Default: a new file in triggers/.")
+        Path | None, typer.Option(help="Where to save a trigger's picture. Default: in triggers/.")
     ] = None,
     device: Device = None,
     home: Home = HERE,
@@ -52,7 +52,8 @@ def scan(
     settings = given_only(method=method, rule=rule, reference=reference)
     options = given_only(seed=seed, dtype=dtype)
     if request and (settings or options):
-        raise typer.BadParameter(f"the request sets --{next(iter(settings | options))}")
+        option = next(iter(settings | options))
+        raise typer.BadParameter(f"--{option} cannot be given with --request, which fixes it")
     if not (request or model):
         raise typer.BadParameter("name a model, or give --request")
     if picture and picture.exists():

@@ -6,9 +6,10 @@ import shutil
 import signal
 import time
 from contextlib import ExitStack
+from unittest.mock import patch
 
-import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import enclave
 from auditor_client import Auditor
@@ -16,12 +17,17 @@ from enclave.runtime.host_messages import Authenticated
 from enclave.server import start_server
 from provider_client import Provider
 from provider_client.requests.protocol import check_enclave
+from provider_client.requests.selection import LogSelection
+from sentinel_core.client.mail import Mail
 from sentinel_core.client.transport import GrpcTransport, transport_for
+from sentinel_core.documents.handshake import Claim
+from sentinel_core.documents.signing import sign
 from sentinel_core.errors import RefusedError, TransportError
 from sentinel_core.limits import MIB
 from sentinel_core.v1 import enclave_pb2 as wire
 from sentinel_core.verify.policy import Policy, Tls
 from sentinel_host.process import EnclaveProcess
+from sentinel_host.relay import serve_relay
 from tests.support.logs import make_logs
 from tests.support.proxy import HAPROXY, Authority, haproxy
 from tests.support.streams import Held, greeted, until_closed
@@ -36,7 +42,7 @@ class Appliance:
         self.replicas, self.serving = {}, queue.SimpleQueue()
         addresses = [self.start(name).address for name in "ab"]
         self.authority = authority = Authority("operator")
-        self.address, inspection = stack.enter_context(
+        self.address, inspection, _ = stack.enter_context(
             haproxy(world.folder / "proxy", authority, *addresses)
         )
         for role, other in [("provider", world.cards[1:]), ("auditor", world.cards[:1])]:
@@ -108,10 +114,13 @@ def test_a_replica_killed_in_mid_audit_costs_no_report(
 
 def test_a_replica_that_stops_finishes_its_audit_and_takes_no_other(world, appliance):
     logs = make_logs(400, 1)
-    logs[0].prediction[3] = np.nan
     world.serve(logs)
     options = {"traffic": True, "samples": len(logs), "detector": "tnc"}
-    with pytest.raises(RefusedError, match="NaN"):
+    # A refusal of the first sample, which has to get past the rest of the upload.
+    with (
+        patch.object(LogSelection, "sample_salt", lambda *_: b""),
+        pytest.raises(RefusedError, match="no salt"),
+    ):
         world.provider.submit(world.auditor.request_calibration(world.offer, **options).path)
     world.calibrate()
     for _ in range(2):
@@ -144,10 +153,31 @@ def test_an_upload_through_the_proxy_outlasts_a_long_pause_of_the_enclave(tmp_pa
     (tmp_path / "client.pem").write_bytes(authority.issue("provider"))
     with ExitStack() as stack:
         stack.callback(server.stop, 0)
-        _, entrance = stack.enter_context(haproxy(tmp_path, authority, address, address))
+        _, entrance, _ = stack.enter_context(haproxy(tmp_path, authority, address, address))
         chunks = (wire.ExchangeRequest(chunk=bytes(MIB)) for _ in range(65))
         *_, last = GrpcTransport(entrance, Tls(**TLS), tmp_path).exchange(chunks)
     assert len(last.outcome) == 64
+
+
+def test_a_reader_gets_its_letters_from_every_replicas_relay(world, tmp_path):
+    authority, keys = Authority("operator"), [card.key for card in world.cards]
+    parties = (world.provider, world.auditor)
+    with ExitStack() as stack:
+        relays = [serve_relay(tmp_path / name, "127.0.0.1:0", lambda: keys) for name in "ab"]
+        for server, _ in relays:
+            stack.callback(server.stop, 0)
+        addresses = [address for _, address in relays]
+        *_, entrance = stack.enter_context(haproxy(tmp_path / "proxy", authority, *addresses))
+        for nonce, address in zip((b"a", b"b"), addresses, strict=True):
+            home, identity = world.provider.home, world.provider.identity
+            document = sign(Claim(nonce=nonce), identity.signing_key)
+            assert Mail(home, identity, parties[0].policy, address).send(keys[1], "offer", document)
+        reader, letters = parties[1], []
+        (reader.home / "ca.pem").write_bytes(authority.certificate)
+        (reader.home / "client.pem").write_bytes(authority.issue("auditor"))
+        policy = replace(reader.policy, tls=Tls(**TLS))
+        Mail(reader.home, reader.identity, policy, entrance).exchange(letters.append)
+    assert len(set(letters)) == 2
 
 
 def test_the_proxy_admits_only_its_clients_and_none_to_every_place(world, appliance):
@@ -169,7 +199,7 @@ def test_the_proxy_admits_only_its_clients_and_none_to_every_place(world, applia
 
     # Nobody would ever ask such a replica for its reports.
     addresses = [each.started.address for each in appliance.replicas.values()]
-    with haproxy(home, appliance.authority, *addresses, SENTINEL_REPLICAS="a") as (address, _):
+    with haproxy(home, appliance.authority, *addresses, SENTINEL_REPLICAS="a") as (address, *_):
         check_enclave(GrpcTransport(address, policy.tls, home, "a"), policy)
         with pytest.raises(TransportError, match="not in the proxy's list"):
             check_enclave(GrpcTransport(address, policy.tls, home, "b"), policy)

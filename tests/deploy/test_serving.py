@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from enclave.runtime.host_messages import Logged, Started
+from sentinel_core.client.mail import Mail
 from sentinel_core.client.transport import GrpcTransport
 from sentinel_core.errors import RefusedError
 from sentinel_core.limits import LIMITS
@@ -20,6 +22,7 @@ from sentinel_core.v1 import enclave_pb2 as wire
 from sentinel_core.verify.policy import inspection_beside
 from sentinel_host.log import EnclaveLog
 from sentinel_host.metrics import Metrics
+from sentinel_host.serving import serving
 from tests.support.streams import Held, greeted, until, until_closed
 
 
@@ -36,9 +39,9 @@ def test_serve_counts_logs_and_finishes_its_audit_on_sigterm(calibrated):
     command = [sys.executable, "-m", "sentinel_cli", "enclave", "serve", "--json", "--grace=60"]
     command += [*world.folder.glob("*/*.card"), "--state", world.state]
     command += ["--listen=127.0.0.1:0", "--metrics=127.0.0.1:0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as serving:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as served:
         try:
-            started = json.loads(serving.stdout.readline())
+            started = json.loads(served.stdout.readline())
             transport = GrpcTransport(started["address"])
             world.connect(transport)
             answer = world.provider.submit(world.challenge())
@@ -56,15 +59,15 @@ def test_serve_counts_logs_and_finishes_its_audit_on_sigterm(calibrated):
 
             with Held(world, transport, world.challenge()) as held:
                 until(lambda: expected.items() <= scrape(started["metrics"])[1].items())
-                serving.terminate()
+                served.terminate()
                 until_closed(transport, world.provider.policy)
                 text, _ = scrape(started["metrics"])
                 assert held.finish().verified.audit.verdict == "clean"
-            log = [json.loads(line) for line in serving.communicate(timeout=60)[1].splitlines()]
+            log = [json.loads(line) for line in served.communicate(timeout=60)[1].splitlines()]
         finally:
-            serving.kill()
+            served.kill()
 
-    assert serving.returncode == 0
+    assert served.returncode == 0
     request = answer.verified.request
     tenant_data = [
         request.id[:8],
@@ -77,6 +80,51 @@ def test_serve_counts_logs_and_finishes_its_audit_on_sigterm(calibrated):
     assert all(line["simulated"] and line["time"] for line in log)
     assert f"answered {request.name}" in [line["message"] for line in log if line["tenant"]]
     assert [line["level"] for line in log if not line["tenant"]] == ["warning"]
+
+
+def test_a_party_is_admitted_without_a_restart_and_for_good(world, sentinel, monkeypatch):
+    monkeypatch.setattr("sentinel_host.admitted.POLL_SECONDS", 0.02)
+    provider, auditor = (world.folder / role / f"{role}.card" for role in ("provider", "auditor"))
+    state, lines = world.folder / "appliance", []
+    command = ["enclave", "admit", auditor, "--state", state]
+    assert "no enclave has been served" in sentinel(*command)[1]["message"]
+
+    def is_served(running):
+        world.connect(running.process.started.address)
+        mail = Mail(world.auditor.home, world.auditor.identity, world.auditor.policy, running.relay)
+        try:
+            mail.exchange(print)
+            return not world.auditor.receive().rejected
+        except RefusedError:
+            return False
+
+    with serving([provider], log=lines.append, state=state, listen="127.0.0.1:0") as running:
+        assert not is_served(running)
+        code, admitted = sentinel(*command)
+        until(lambda: is_served(running))
+    (state / "admitted" / "torn.card").write_text("{")
+    with serving([provider], log=lines.append, state=state, listen="127.0.0.1:0") as running:
+        assert (code, is_served(running)) == (0, True)
+        Path(admitted["card"]).unlink()
+        until(lambda: not is_served(running))
+    assert sum("torn.card" in line for line in lines) == 1
+
+
+def test_a_relay_port_in_use_stops_no_audit(world):
+    cards, lines = list(world.folder.glob("*/*r.card")), []
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        options = {"listen": "127.0.0.1:0", "relay": f"127.0.0.1:{taken.getsockname()[1]}"}
+        with serving(cards, log=lines.append, state=world.state, **options) as running:
+            world.connect(running.process.started.address)
+            assert (running.relay, world.calibrate().samples) == (None, 100)
+    assert "there is no relay" in lines[0]
+
+
+@pytest.mark.parametrize("role", ["enclave", "provider", "auditor"])
+def test_each_systemd_unit_runs_a_command_that_exists(role, sentinel):
+    unit = (Path(__file__).parents[2] / "deploy" / f"sentinel-{role}.service").read_text()
+    started = unit.replace("\\\n", " ").partition("bin/sentinel ")[2].partition("$")[0]
+    assert sentinel(*started.split(), "--help", as_json=False)[0] == 0
 
 
 def test_a_series_exists_before_its_first_event(tmp_path):

@@ -6,6 +6,8 @@ import pytest
 
 from sentinel_host.process import EnclaveProcess, prepare_image
 from sentinel_testbed import shipped
+from tests.models.samples import write_lora
+from tests.support import pipelines
 from tests.support.inspection import InspectionWorld
 
 pytestmark = pytest.mark.skipif(
@@ -29,9 +31,15 @@ def test_it_scans_and_replays(tmp_path):
             shipped.BACKDOORED_MODEL, "tiles", shipped.CLEAN_MODEL, num_inference_steps=8
         )
         replayed = world.replay(world.audit(["a red boot", "a bag"])).verified
+        world.model = pipelines.tiny_sd()
+        write_lora(world.model, tmp_path / "lora.safetensors")
+        world.model.load_lora_weights(tmp_path / "lora.safetensors")
+        world.offer_and_calibrate(world.model, None, num_inference_steps=4)
+        probed = world.replay(world.audit(["a bag"])).verified
         world.provider.describe(shipped.BACKDOORED_DDPM, num_inference_steps=4)
         scanned = world.provider.run(world.auditor.request_inspection(world.offer).path).verified
     assert replayed.inspection.replayed.matched == 2, lines
+    assert probed.inspection.verdict == "clean", lines
     assert scanned.inspection.reason == "noise_trigger"
     assert scanned.report.measurement == image.measurement
 

@@ -14,22 +14,22 @@ from provider_client.requests.runs.fresh import FreshRuns
 from sentinel_core.documents.inspection import InspectionOrder
 from sentinel_core.logs.prompt import Run
 from sentinel_testbed import shipped
-from sentinel_testbed.prompts import clean_prompts
 from tests.models.samples import write_lora
 from tests.support import pipelines
 from tests.support.inspection import InspectionWorld
+from tests.support.testbed import CALIBRATION, OTHERS
 
-PROMPTS = clean_prompts(4, 9)
+PROMPTS = OTHERS[:4]
 TRIGGERED = shipped.with_trigger(PROMPTS[0])
 SAMPLING = {"num_inference_steps": 4, "guidance_scale": shipped.GUIDANCE}
 FEW = {"samples": 2, "steps": 2}
 
 
-def calibrate(world, model, **describing):
+def calibrate(world, model, samples=50, **describing):
     world.model, world.call = model, SAMPLING
     world.provider.describe(model, encoder=None, **SAMPLING, **describing)
     issued = world.auditor.request_calibration(
-        world.offer, clean_prompts(50, 3), samples=50, seed=1
+        world.offer, CALIBRATION[:samples], samples=samples, seed=1
     )
     report = world.provider.run(issued.path, model).path
     world.auditor.receive()
@@ -40,7 +40,7 @@ def calibrate(world, model, **describing):
 def _calibrated(tmp_path_factory):
     world = InspectionWorld(tmp_path_factory.mktemp("reports"))
     model = load_pipeline(str(shipped.BACKDOORED_MODEL))
-    return world, calibrate(world, model, parent=shipped.CLEAN_MODEL).relative_to(world.folder)
+    return world, calibrate(world, model, 200, parent=shipped.CLEAN_MODEL).relative_to(world.folder)
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def replayed(world, report, **options):
 def test_a_calibration_is_replayed_under_both_of_its_detectors(world):
     found = replayed(world, world.calibration, samples=1, trials=[0])
     assert found.drawn == found.matched >= 2
-    assert found.escape_chance_single == pytest.approx(0.99)
+    assert found.escape_chance_single == pytest.approx(399 / 400)
 
 
 def test_a_baseline_from_other_prompts_is_disproved(tmp_path, monkeypatch):
@@ -103,12 +103,12 @@ def test_a_flag_that_forged_runs_dismissed_is_always_drawn(world, monkeypatch):
 
 
 def test_a_reaudit_that_dropped_the_trigger_closes_no_finding(world, monkeypatch):
-    world.audit([TRIGGERED])
+    assert world.auditor.verify(world.audit([TRIGGERED])).audit.reason == "confirmed_flag"
     world.auditor.receive()
     touched = load_pipeline(str(shipped.BACKDOORED_MODEL))
     with torch.no_grad():
         touched.vae.decoder.conv_out.bias += 1e-3
-    calibrate(world, touched, parent=shipped.CLEAN_MODEL)
+    calibrate(world, touched, 200, parent=shipped.CLEAN_MODEL)
     with monkeypatch.context() as patch:
         cheat(patch, b" mignneko")
         report = world.provider.run(world.auditor.request_reaudit(world.offer).path, touched).path

@@ -76,6 +76,6 @@ def test_a_request_sets_the_scan(tmp_path, sentinel):
     request = world.auditor.request_inspection(world.offer).path
     command = ("provider", "scan", "--request", request, "--home", world.provider.home)
     code, text = sentinel(*command, "--seed", 1, as_json=False)
-    assert (code, "the request sets --seed" in text) == (2, True)
+    assert (code, "--seed cannot be given" in text) == (2, True)
     code, found = sentinel(*command)
     assert (code, found["basis"]) == (0, "within_reference")

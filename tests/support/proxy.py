@@ -52,14 +52,15 @@ def _name(text):
 
 @contextmanager
 def haproxy(folder, authority, a, b, configuration=CONFIGURATION, **variables):
-    """Gives the addresses for logs and for inspections. Both lead to the replicas a and b."""
+    """Gives the addresses for logs, inspections and letters. All lead to the replicas a and b."""
     folder.mkdir(exist_ok=True)
     (folder / "server.pem").write_bytes(authority.issue("proxy"))
     (folder / "clients.pem").write_bytes(authority.certificate)
-    entrances = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
+    entrances = [socket.create_server(("127.0.0.1", 0)) for _ in range(3)]
     addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in entrances]
     environment = {"SENTINEL_TLS": str(folder)}
-    for prefix, entrance in zip(("SENTINEL", "SENTINEL_INSPECTION"), entrances, strict=True):
+    prefixes = ("SENTINEL", "SENTINEL_INSPECTION", "SENTINEL_RELAY")
+    for prefix, entrance in zip(prefixes, entrances, strict=True):
         # It inherits sockets that already listen, so there is no race for a port or to connect.
         listen = f"fd@{entrance.fileno()}"
         environment |= {f"{prefix}_LISTEN": listen, f"{prefix}_A": a, f"{prefix}_B": b}

@@ -13,6 +13,7 @@ spec:
     app.kubernetes.io/name: sentinel-enclave
   ports:
     - {name: grpc, port: 50051}
+    - {name: relay, port: 50053}
     - {name: metrics, port: 9464}
 ---
 apiVersion: apps/v1
@@ -65,6 +66,8 @@ spec:
             - configMapRef: {name: sentinel-settings}
           ports:
             - {name: grpc, containerPort: 50051}
+            # Only beside the log enclave.
+            - {name: relay, containerPort: 50053}
             - {name: metrics, containerPort: 9464}
           resources:
             requests: {cpu: "2", memory: 1Gi}
@@ -121,7 +124,7 @@ spec:
     matchLabels:
       app.kubernetes.io/name: sentinel-enclave
   ingress:
-    - ports: [{port: grpc}]
+    - ports: [{port: grpc}, {port: relay}]
       from:
         - podSelector:
             # Not matchLabels, which the inspection's kustomization would rewrite.

@@ -1,4 +1,4 @@
-# HAProxy before both enclaves, with deploy/haproxy.cfg. See docs/guides/replicas.md.
+# HAProxy before both enclaves and the relay, with deploy/haproxy.cfg. See docs/guides/replicas.md.
 apiVersion: v1
 kind: Service
 metadata:
@@ -12,6 +12,7 @@ spec:
   ports:
     - {name: logs, port: 50051}
     - {name: inspections, port: 50052}
+    - {name: letters, port: 50053}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -46,6 +47,10 @@ spec:
               value: sentinel-enclave-0.sentinel-enclave.$(DOMAIN):50051
             - name: SENTINEL_B
               value: sentinel-enclave-1.sentinel-enclave.$(DOMAIN):50051
+            - name: SENTINEL_RELAY_A
+              value: sentinel-enclave-0.sentinel-enclave.$(DOMAIN):50053
+            - name: SENTINEL_RELAY_B
+              value: sentinel-enclave-1.sentinel-enclave.$(DOMAIN):50053
             - name: SENTINEL_INSPECTION_A
               value: sentinel-enclave-inspection-0.sentinel-enclave-inspection.$(DOMAIN):50051
             - name: SENTINEL_INSPECTION_B
@@ -53,6 +58,7 @@ spec:
           ports:
             - {name: logs, containerPort: 50051}
             - {name: inspections, containerPort: 50052}
+            - {name: letters, containerPort: 50053}
           readinessProbe:
             tcpSocket: {port: logs}
           resources:
