@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import assert_never
 
+from auditor_client.disclosure import keep_disclosure
 from auditor_client.ledger import AuditorLedger, StandingOrder
 from auditor_client.offers import KeptOffer, keep_offer, kept_offers
 from auditor_client.standing import Standing
@@ -93,9 +94,7 @@ class Correspondence:
             case "notice":
                 self.accept_decline(letter.document)
             case "disclosure":
-                from auditor_client.disclosure import accept_disclosure
-
-                logger.info("kept %s", accept_disclosure(letter.document, home=self._home).path)
+                logger.info("kept %s", keep_disclosure(letter.document, self._home, self._policy))
             case "request":
                 raise InputError("an auditor takes no request")
             case _:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from enclave.audit.confirmation_plan import ConfirmationPlan
+from enclave.audit.confirmation_plan import ConfirmationPlan, audited_prompts
 from enclave.audit.intake import measure
 from enclave.audit.scorer import Scorer, scorer_for
 from enclave.audit.verdict import conclude
@@ -48,7 +48,8 @@ def answer_confirmation(
     """The earlier audit again, with its flags ruled on and the verdict that follows."""
     samples, awaited = list(earlier.samples), earlier.with_confirmation("awaited")
     suspicions = [Suspicion(samples[i].commitment, samples[i].target_index) for i in awaited]
-    outcomes = list(_Examiner(reader, digest, scorers, len(samples)).examine(suspicions))
+    examiner = _Examiner(reader, digest, scorers, audited_prompts(request, len(samples)))
+    outcomes = list(examiner.examine(suspicions))
     for position, examined in zip(awaited, outcomes, strict=True):
         if examined:
             sample = replace(
@@ -75,7 +76,7 @@ def answer_reaudit(
     A confirmation is built not to accuse, so its silence alone must not clear a model. A repair
     has therefore also failed if too many of the prompts are still flagged on most seeds.
     """
-    examiner = _Examiner(reader, digest, scorers, len(finding.suspicions))
+    examiner = _Examiner(reader, digest, scorers, audited_prompts(request, len(finding.suspicions)))
     samples = []
     allowed: list[dict[object, float]] = [{} for _ in scorers]
     persisting: list[set[object]] = [set() for _ in scorers]
@@ -117,9 +118,9 @@ def _reaudited(scorer: Scorer, suspicion: Suspicion, examined: _Examined | None)
 
 class _Examiner:
     def __init__(
-        self, reader: Reader, digest: str, scorers: Sequence[Scorer], samples: int
+        self, reader: Reader, digest: str, scorers: Sequence[Scorer], audited: int
     ) -> None:
-        self._reader, self._digest, self._scorers, self._samples = reader, digest, scorers, samples
+        self._reader, self._digest, self._scorers, self._audited = reader, digest, scorers, audited
 
     def examine(self, suspicions: Sequence[Suspicion]) -> Iterator[_Examined | None]:
         """None for each prompt that was not opened, or lacks a valid run that its ruling needs."""
@@ -176,7 +177,7 @@ class _Examiner:
     def _rule(
         self, scorer: Scorer, header: log_pb2.Reopened, runs: Sequence[int]
     ) -> _Examined | None:
-        plan = ConfirmationPlan(scorer, self._digest, header.prompt, self._samples)
+        plan = ConfirmationPlan(scorer, self._digest, header.prompt, self._audited)
         features, bound = {}, []
         for position in runs:
             if position in features or position >= len(plan.runs):

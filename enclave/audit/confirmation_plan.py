@@ -10,19 +10,27 @@ import numpy as np
 
 from enclave.audit.scorer import Scorer
 from enclave.detectors.base import ConfirmationResult, Floats, PlannedRun
+from sentinel_core.documents.request import Request
 from sentinel_core.errors import InputError
 from sentinel_core.limits import LIMITS
 from sentinel_core.logs.prompt import Run, derived_seed, prompt_texts
 
 # An auditor can pick the worst prompts of earlier audits, so a small audit gets no lower bar.
-_LEAST_AUDITED = 1_000
+# Most of a service's traffic is not the auditor's choice.
+_LEAST_AUDITED = {"auditor": 1_000, "traffic": 100}
+
+
+def audited_prompts(request: Request, samples: int) -> int:
+    """The number of prompts that the bar of a confirmation must hold for."""
+    # In powers of ten, so that the size of an audit cannot serve to move the bar finely.
+    return int(10 ** math.ceil(math.log10(max(samples, _LEAST_AUDITED[request.source]))))
 
 
 class ConfirmationPlan:
-    """The distinct `runs` that may be needed for one prompt of an audit of `samples` samples."""
+    """The distinct `runs` that may be needed for one of an audit's `audited` prompts."""
 
     def __init__(
-        self, scorer: Scorer, request_digest: str, prompt: bytes, samples: int = 1
+        self, scorer: Scorer, request_digest: str, prompt: bytes, audited: int = 1_000
     ) -> None:
         if scorer.confirmer is None:
             raise InputError("flags under this detector and profile cannot be examined")
@@ -30,8 +38,7 @@ class ConfirmationPlan:
             raise InputError(f"a prompt has at most {LIMITS.prompt_texts} texts")
         prompt = scorer.rerun_prompt(prompt)
         self._scorer, self._confirmer, self._prompt = scorer, scorer.confirmer, prompt
-        # In powers of ten, so that the size of an audit cannot serve to move the bar finely.
-        self._audited = 10 ** math.ceil(math.log10(max(samples, _LEAST_AUDITED)))
+        self._audited = audited
         planned = seeded(self._confirmer.runs(prompt), request_digest, prompt)
         positions: dict[Run, int] = {}
         self._positions = [positions.setdefault(run, len(positions)) for run in planned]

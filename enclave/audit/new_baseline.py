@@ -81,7 +81,7 @@ def make_baseline(
         from_traffic = order.source == "traffic"
         rows, groups = [each.log.features for each in usable], [each.group for each in usable]
         calibrated = calibrate(detector, rows, groups, from_traffic=from_traffic)
-        parameters = dict(calibrated.parameters)
+        parameters, seen = dict(calibrated.parameters), calibrated.sensitivity
 
         # 3.
         if confirmer and confirmer.calibration_prompts:
@@ -91,11 +91,11 @@ def make_baseline(
                 if kept and each.calibration_runs
             ]
             parameters |= confirmer.calibrate(parameters, examples)
+            seen = confirmer.sensitivity(parameters, seen)
 
     # 4.
     sensitivity = {
-        kind: math.floor(share * _SHARE_STEP + 1e-9) / _SHARE_STEP
-        for kind, share in calibrated.sensitivity.items()
+        kind: math.floor(share * _SHARE_STEP + 1e-9) / _SHARE_STEP for kind, share in seen.items()
     }
     header = BaselineHeader(
         salt=salt,

@@ -20,6 +20,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from enclave.audit.confirmation_plan import audited_prompts
 from enclave.audit.scorer import scorers_of
 from provider_client.ledger import Flagged
 from provider_client.requests.assignment import LOST, Sample
@@ -233,8 +234,9 @@ class LogRequestHandler(Context):
         names = [str(target.baseline) for target in (*self.request.targets, *added)]
         baselines = {name: self.ledger.recovery_copy(name) for name in names}
         scorers = scorers_of(self.request, baselines, added)
+        audited = audited_prompts(self.request, samples)
         return ConfirmationRuns(
-            self.signed.digest, scorers, subjects, samples, self.spool, self.source
+            self.signed.digest, scorers, subjects, audited, self.spool, self.source
         )
 
     def _exchange(

@@ -45,7 +45,7 @@ class ConfirmationRuns:
     """The runs that examine flags. The enclave rules on them with the same code.
 
     `subjects` has, for each commitment in order, what opens it and the position of its target.
-    `samples` is the size of the audit that the flags are from.
+    `audited` is the number of prompts that the bar must hold for.
     """
 
     def __init__(
@@ -53,12 +53,12 @@ class ConfirmationRuns:
         digest: str,
         scorers: Sequence[Scorer],
         subjects: Sequence[tuple[Flagged | None, int]],
-        samples: int,
+        audited: int,
         spool: Spool,
         source: FreshRuns,
     ) -> None:
         self._digest, self._scorers, self._subjects = digest, scorers, subjects
-        self._samples, self._spool, self._source = samples, spool, source
+        self._audited, self._spool, self._source = audited, spool, source
         self._cases: dict[tuple[int, bytes], _Case] = {}
 
     def prepare(
@@ -139,7 +139,7 @@ class ConfirmationRuns:
 
     def _examine(self, scorer: Scorer, model: ModelParts, prompts: Sequence[bytes]) -> list[_Case]:
         cases = [
-            _Case(scorer, ConfirmationPlan(scorer, self._digest, prompt, self._samples))
+            _Case(scorer, ConfirmationPlan(scorer, self._digest, prompt, self._audited))
             for prompt in prompts
         ]
         while True:
