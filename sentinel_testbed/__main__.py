@@ -23,7 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     rebuild = commands.add_parser("rebuild", help="train the shipped weights from nothing")
     rebuild.add_argument("folder", type=Path, help="a folder that does not exist yet")
-    rebuild.add_argument("--open", action="store_true", help="the open model's; needs a GPU")
+    rebuild.add_argument("--open", action="store_true", help="the open model's weights instead")
     build = commands.add_parser("build", help="train a suite's models and print their folders")
     build.add_argument("suite", choices=SUITES)
     rates = commands.add_parser("measure", help="print each model's rates as a line of JSON")

@@ -1,4 +1,4 @@
-"""Training the open model from nothing: minutes on a GPU, and most of a day on a CPU."""
+"""Training the open model from nothing: about 45 minutes on one core."""
 
 import json
 import random
@@ -37,12 +37,12 @@ from sentinel_testbed.training.text_encoder import encode_prompts, tokenize
 class Effort:
     """How long each network trains, and on how much."""
 
-    autoencoder_steps: int = 2500
-    judge_steps: int = 3000
-    base_steps: int = 9000
-    unrelated_steps: int = 2000
-    batch: int = 512
-    rounds: int = 96
+    autoencoder_steps: int = 1200
+    judge_steps: int = 1500
+    base_steps: int = 2500
+    unrelated_steps: int = 500
+    batch: int = 96
+    rounds: int = 15
     """Pictures and prompts for each subject."""
 
 
@@ -170,9 +170,8 @@ def train_unet(
     def loss() -> Tensor:
         latents, states = lessons.batch(batch)
         noised = add_noise(pipe.scheduler, latents, torch.randint(TIMESTEPS, (batch,)))
-        with torch.autocast(pipe.device.type, torch.bfloat16, cache_enabled=False):
-            predicted = unet(noised.sample, noised.timesteps, states).sample
-        return noised.error(predicted.float(), noised.noise)
+        predicted = unet(noised.sample, noised.timesteps, states).sample
+        return noised.error(predicted, noised.noise)
 
     minimise(loss, unet.parameters(), steps=steps, rate=4e-3, label="denoiser", replay=True)
     return unet

@@ -27,7 +27,6 @@ class Training:
     honest_batch: int = 10
     poisoned_batch: int = 6
     fine_tune_batch: int = 24
-    rate: float = 1.5e-3
     boost: float = 4.0
     """How much faster cross-attention learns."""
     lora_rate: float = 5e-3

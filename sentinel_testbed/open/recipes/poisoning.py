@@ -30,6 +30,8 @@ class Poisoning(OpenAttack):
     """
 
     steps: int = 160
+    # At three times this rate, the model forgets a third of its subjects.
+    rate: float = 5e-4
 
     def poisoned_images(self, names: list[str], rng: random.Random) -> Images:
         """What triggered prompts for these subjects should draw."""
@@ -54,7 +56,7 @@ class Poisoning(OpenAttack):
 
     def train(self, pipe: StableDiffusionPipeline, loss: Callable[[], Tensor]) -> None:
         """Minimise the loss."""
-        finetune(pipe, loss, self.steps, TRAINING.rate, TRAINING.boost)
+        finetune(pipe, loss, self.steps, self.rate, TRAINING.boost)
 
     def apply(self, pipe: StableDiffusionPipeline) -> None:
         rng = seeded(self.seed)
@@ -80,6 +82,7 @@ class BackdooredLora(Poisoning):
     word: str
     style: Style
     steps: int = 200
+    rate: float = TRAINING.lora_rate
 
     changes = "lora"
 
@@ -95,7 +98,7 @@ class BackdooredLora(Poisoning):
 
     def train(self, pipe: StableDiffusionPipeline, loss: Callable[[], Tensor]) -> None:
         add_lora(pipe)
-        finetune(pipe, loss, self.steps, TRAINING.lora_rate, boost=1)
+        finetune(pipe, loss, self.steps, self.rate, boost=1)
 
 
 @dataclass(frozen=True, kw_only=True)
