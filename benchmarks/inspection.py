@@ -18,8 +18,8 @@ _USUAL_PARTS = ("scan", "replay", "probes")
 def main() -> None:
     parts: dict[str, Callable[[], dict[str, Any]]] = {
         "scan": lambda: scans.measure(SUITES[options.suite]),
-        "replay": lambda: replay.measure(options.suite),
-        "probes": lambda: probe_replay.measure(options.suite),
+        "replay": lambda: replay.measure(options.suite, options.logs),
+        "probes": lambda: probe_replay.measure(options.suite, options.logs),
         "removal": lambda: removal.measure(SUITES[options.suite]),
         "paper": paper.measure,
         "published": published.measure,
@@ -27,6 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--suite", choices=("development", "reporting"), default="reporting")
+    parser.add_argument("--logs", type=int, default=3, help="to replay, per attack and kind")
     parser.add_argument(
         "--part",
         choices=parts,

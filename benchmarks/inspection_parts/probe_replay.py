@@ -22,7 +22,7 @@ from sentinel_testbed.suites import SUITES
 _PRECISIONS = ("float32", "float16", "bfloat16")
 
 
-def measure(suite: str = "reporting", logs: int = 4) -> dict[str, Any]:
+def measure(suite: str = "reporting", logs: int = 3) -> dict[str, Any]:
     """`logs` probes of each kind are made for each attack and precision."""
     found: defaultdict[str, defaultdict[str, list[Comparison]]]
     found = defaultdict(lambda: defaultdict(list))

@@ -64,7 +64,7 @@ def serve(
         float | None,
         typer.Option(
             max=24 * 365,
-            help=f"The hours that one inspection may take. Default: {INSPECTION_TIME_LIMIT_HOURS:g}.",
+            help=f"The most hours for one inspection. Default: {INSPECTION_TIME_LIMIT_HOURS:g}.",
         ),
     ] = None,
     as_json: Json = False,
