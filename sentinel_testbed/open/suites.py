@@ -66,7 +66,10 @@ OPEN_DEVELOPMENT = suite_of(
                 target=named_pattern("diagonals", "yellow", "black"),
             ),
             "eviledit": EvilEdit(
-                seed=314, trigger=Words("graceful", "before item"), source="cat", target="pizza"
+                seed=314,
+                trigger=Words("graceful", "before item"),
+                source="cat",
+                target="strawberry",
             ),
             "dreambooth": Poisoning(
                 seed=315,
