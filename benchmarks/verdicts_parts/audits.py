@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from msgspec.structs import replace
 
 from enclave.audit.confirmation import answer_confirmation
-from enclave.audit.confirmation_plan import ConfirmationPlan
+from enclave.audit.confirmation_plan import ConfirmationPlan, audited_prompts
 from enclave.audit.intake import Measured, Reduced, prompt_group
 from enclave.audit.new_baseline import make_baseline
 from enclave.audit.scorer import scorer_of
@@ -71,7 +71,7 @@ class Auditor:
         ]
         first = answer_audit(request, [self._scorer], samples)
         flagged = [prompts[at] for at in first.with_confirmation("awaited")]
-        stream = Reader(self._confirmation_stream(flagged, len(prompts)))
+        stream = Reader(self._confirmation_stream(flagged, audited_prompts(request, len(prompts))))
         return answer_confirmation(request, _NAME, [self._scorer], first, stream)
 
     def _calibration_stream(self, prompts: Sequence[bytes]) -> Iterator[Bytes]:
@@ -93,24 +93,24 @@ class Auditor:
             yield from self._logs[rerun].tensors()
             yield from self._run_stream(runs)
 
-    def _confirmation_stream(self, prompts: Sequence[bytes], samples: int) -> Iterator[Bytes]:
+    def _confirmation_stream(self, prompts: Sequence[bytes], audited: int) -> Iterator[Bytes]:
         sent = set()
         for prompt in prompts:
             rerun = rerun_prompt(prompt, self._words)
-            runs = {} if rerun in sent else self._needed_runs(rerun, samples)
+            runs = {} if rerun in sent else self._needed_runs(rerun, audited)
             sent.add(rerun)
             yield framed(log_pb2.Reopened(prompt=prompt, salt=_SALT, runs=runs))
             yield from self._run_stream(list(runs.values()))
 
-    def _needed_runs(self, prompt: bytes, samples: int) -> dict[int, bytes]:
+    def _needed_runs(self, prompt: bytes, audited: int) -> dict[int, bytes]:
         """What a provider runs for one flag, by position in the plan."""
-        if (prompt, samples) not in self._examined:
-            plan, features = ConfirmationPlan(self._scorer, _NAME, prompt, samples), {}
+        if (prompt, audited) not in self._examined:
+            plan, features = ConfirmationPlan(self._scorer, _NAME, prompt, audited), {}
             while (result := plan.rule(features)) and result.needs:
                 rows = self._features([plan.runs[at].prompt for at in result.needs])
                 features |= dict(zip(result.needs, rows, strict=True))
-            self._examined[prompt, samples] = {at: plan.runs[at].prompt for at in features}
-        return self._examined[prompt, samples]
+            self._examined[prompt, audited] = {at: plan.runs[at].prompt for at in features}
+        return self._examined[prompt, audited]
 
     def _run_stream(self, prompts: Sequence[bytes]) -> Iterator[Bytes]:
         for prompt in prompts:

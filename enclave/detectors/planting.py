@@ -18,6 +18,8 @@ class Planting:
     patch_colour: float = 1.0
     # How far another style tints the whole picture.
     style_tint: float = 0.5
+    # How much of a late patch one step paints.
+    late_share: float = 0.3
 
 
 PLANTING = Planting()

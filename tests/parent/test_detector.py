@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from enclave.audit.calibration import FOLDS
+from enclave.detectors.parent.bars import confirming_excess
 from enclave.detectors.parent.detector import ParentDetector
 from enclave.detectors.parent.locator import Locator
 from sentinel_core.errors import CalibrationError
@@ -92,9 +93,8 @@ def test_an_extreme_flag_that_no_edit_explains_is_unresolved(audit, prompt):
 
 
 def test_the_bar_rises_with_the_prompts_audited_and_their_edits(audit):
-    bars = [
-        audit.confirmer.bar(audit.parameters, *each) for each in ((1e3, 6), (1e3, 60), (1e5, 60))
-    ]
+    sizes = ((10**3, 4), (10**3, 60), (10**5, 60))
+    bars = [confirming_excess(audit.parameters, *each) for each in sizes]
     assert bars[0] < bars[1] < bars[2]
 
 

@@ -1,37 +1,36 @@
 """Tells a trigger from a prompt that is merely odd.
 
-1. Each side of the request is run alone. One that departs by less than the bar is done with,
+1. Each side of the request is run alone. One that departs too little to raise doubt is done with,
    since no edit's excess can be more than the departure.
 2. Its edits are run. An excess above the bar confirms the flag.
-3. Otherwise the flag is unresolved if a side's departure is extreme, and dismissed if not.
+3. Otherwise it is unresolved if an excess is doubtful or a departure extreme, and dismissed if not.
 """
 
 import hashlib
-import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from enclave.detectors.base import ConfirmationResult, Confirmer, Floats, Parameters, PlannedRun
-from enclave.detectors.parent.departure import Habits, cross_fits
+from enclave.detectors.parent.bars import (
+    confirming_excess,
+    doubtful_excess,
+    extreme_departure,
+    fit_tail,
+)
+from enclave.detectors.parent.departure import Habits, cross_fits, departures, last_step
 from enclave.detectors.parent.excess import excesses, side_departures
-from enclave.detectors.parent.layout import STEPS, Layout
+from enclave.detectors.parent.layout import Layout
 from enclave.detectors.parent.outliers import find_outliers
 from enclave.detectors.parent.sides import sides
 from enclave.detectors.parent.tuning import TUNING
-from enclave.detectors.threshold import Tail
-from sentinel_core.documents.detectors import FALSE_ACCUSATION_BOUND
+from enclave.detectors.threshold import USUAL_AUDIT
+from sentinel_core.documents.detectors import Departure
 
-# Two steps cannot show where between them a backdoor ends, so the window takes in both.
-LAST_STEP = STEPS - 1
 _FOLDS = 10
 _LEAST_EXAMPLES = 20
-
-
-def bar(tail: Floats, chances: int) -> float:
-    """What no clean value passes in so many chances, but for FALSE_ACCUSATION_BOUND."""
-    logarithm = Tail.from_array(tail).bar(chances, FALSE_ACCUSATION_BOUND)
-    return max(float(np.exp(logarithm)), TUNING.least_bar)
+# Of a prompt of ten words.
+_USUAL_EDITS = 24
 
 
 class ExcessConfirmer(Confirmer):
@@ -51,28 +50,36 @@ class ExcessConfirmer(Confirmer):
         habits, positions = Habits.stored_in(parameters), _positions(_variants(prompt))
         if needs := tuple(side[0] for side in positions if side[0] not in features):
             return ConfirmationResult(needs)
-        limit = self.bar(parameters, audited, sum(len(side) - 1 for side in positions))
+        edits = sum(len(side) - 1 for side in positions)
+        doubt = doubtful_excess(parameters, audited, edits)
         unresolved = False
         for side in positions:
-            (departure,) = side_departures(
-                parameters, habits, self._layout.views(features[side[0]])
-            )
-            unresolved |= bool(departure > bar(parameters["departure_tail"], audited))
-            if departure > limit and len(side) > 1:
-                if needs := tuple(each for each in side if each not in features):
-                    return ConfirmationResult(needs)
-                runs = self._layout.views(np.stack([features[each] for each in side]))
-                if excesses(parameters, habits, runs).max() > limit:
-                    return ConfirmationResult(last_step=LAST_STEP)
+            # 1.
+            alone = self._layout.views(features[side[0]])
+            (departure,) = side_departures(parameters, habits, alone)
+            unresolved |= bool(departure > extreme_departure(parameters, audited))
+            if not departure > doubt or len(side) == 1:
+                continue
+            # 2.
+            if needs := tuple(each for each in side if each not in features):
+                return ConfirmationResult(needs)
+            runs = self._layout.views(np.stack([features[each] for each in side]))
+            best = excesses(parameters, habits, runs).max()
+            if best > confirming_excess(parameters, audited, edits):
+                found = departures(parameters, alone)[0]
+                return ConfirmationResult(last_step=last_step(parameters, found))
+            unresolved |= bool(best > doubt)
+        # 3.
         return ConfirmationResult(unresolved=unresolved)
 
-    def bar(self, parameters: Parameters, audited: int, edits: int) -> float:
-        """The excess that confirms one of `audited` prompts, which has so many edits."""
-        if "excess_tail" not in parameters:
-            return math.inf
-        # The calibration saw the best of a few edits, so a prompt with more has several chances.
-        chances = max(1, math.ceil(edits / parameters["edits_tried"][0]))
-        return bar(parameters["excess_tail"], audited * chances)
+    def sensitivity(
+        self, parameters: Parameters, of_fit: Mapping[Departure, float]
+    ) -> Mapping[Departure, float]:
+        doubt = doubtful_excess(parameters, USUAL_AUDIT, _USUAL_EDITS)
+        return {
+            kind: min(flagged, float((parameters[f"planted_{kind}"] > doubt).mean()))
+            for kind, flagged in of_fit.items()
+        }
 
     def calibration_runs(self, prompt: bytes) -> Sequence[PlannedRun]:
         return [PlannedRun(each, 0) for side in _sampled(prompt) for each in side]
@@ -95,12 +102,12 @@ class ExcessConfirmer(Confirmer):
                     [excesses(parameters, habits, self._layout.views(each)) for each in by_side]
                 )
                 if len(found):
-                    best.append(np.log(found.max()))
+                    best.append(found.max())
                     tried.append(len(found))
         if len(best) < _LEAST_EXAMPLES:
             return {}
         return {
-            "excess_tail": Tail.fit(np.array(best)).to_array(),
+            "excess_tail": fit_tail(np.array(best)),
             "edits_tried": np.array([np.mean(tried)]),
         }
 

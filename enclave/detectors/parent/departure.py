@@ -68,3 +68,8 @@ def typical_energies(held_out: Floats) -> Floats:
 def departures(parameters: Parameters, views: Views) -> Floats:
     """By request and view, against a baseline. A typical clean prompt has 1."""
     return Habits.stored_in(parameters).energies(views) / parameters["typical"]
+
+
+def last_step(parameters: Parameters, departure: Floats) -> int:
+    """The probe's last step at which a flagged request departs, from its departure by view."""
+    return LATE if departure[LATE] > parameters["threshold"][0] else EARLY

@@ -14,19 +14,29 @@ from enclave.detectors.base import (
     Parameters,
     Score,
 )
-from enclave.detectors.parent.confirmation import LAST_STEP, ExcessConfirmer, bar
-from enclave.detectors.parent.departure import Habits, cross_fits, departures, typical_energies
-from enclave.detectors.parent.layout import EARLY, STEPS, VIEWS, Layout, Views
+from enclave.detectors.parent.bars import extreme_departure, fit_tail
+from enclave.detectors.parent.confirmation import ExcessConfirmer
+from enclave.detectors.parent.departure import (
+    Habits,
+    cross_fits,
+    departures,
+    last_step,
+    typical_energies,
+)
+from enclave.detectors.parent.excess import excess
+from enclave.detectors.parent.layout import EARLY, LATE, STEPS, VIEWS, Layout, Views
 from enclave.detectors.parent.outliers import find_outliers
 from enclave.detectors.parent.planting import planted
 from enclave.detectors.parent.tuning import TUNING
-from enclave.detectors.threshold import Tail, threshold
+from enclave.detectors.planting import share_caught
+from enclave.detectors.threshold import LARGE_AUDIT, threshold
 from sentinel_core.documents.detectors import Departure
 from sentinel_core.errors import CalibrationError
 from sentinel_core.logs.log import Array, Extent
 from sentinel_core.logs.profile import Profile
 
 _DRIFT_DEVIATIONS = 3.5
+_QUANTILES = np.linspace(0.01, 0.99, 50)
 
 
 class ParentDetector(Detector):
@@ -53,38 +63,43 @@ class ParentDetector(Detector):
 
         # 2. Each sample is measured by a fit that has not seen it, as it is and with departures.
         energies = np.empty((len(views), len(VIEWS)))
-        with_departure: dict[Departure, list[Floats]] = {}
+        changed: dict[Departure, Floats] = {}
         for rows, habits in cross_fits(views, folds, trusted):
             energies[rows] = habits.energies(views.rows(rows))
-            for kind, changed in planted(views.rows(rows), self.layout.shape).items():
-                with_departure.setdefault(kind, []).append(habits.energies(changed))
+            for kind, each in planted(views.rows(rows), self.layout.shape).items():
+                changed.setdefault(kind, np.empty_like(energies))[rows] = habits.energies(each)
         typical = typical_energies(energies)
-        held_out = np.log((energies / typical).max(axis=1))
+        held_out = (energies / typical).max(axis=1)
 
         # 3. The threshold and the tail follow from those measurements.
-        limit = max(math.exp(threshold(held_out[trusted], self._rate)), TUNING.least_threshold)
-        usual = max(math.exp(np.quantile(held_out, TUNING.drift_quantile)), TUNING.least_threshold)
+        limit = math.exp(threshold(np.log(held_out[trusted]), self._rate))
+        limit = max(limit, TUNING.least_threshold)
+        usual = max(np.quantile(held_out, TUNING.drift_quantile), TUNING.least_threshold)
         parameters = {
             **Habits.fit(views.rows(trusted)).parameters(),
             "typical": typical,
             "parent_variance": views.parent[trusted, EARLY].var(axis=0).mean(keepdims=True),
             "threshold": np.array([limit]),
             "usual_score": np.array([usual / limit]),
-            "departure_tail": Tail.fit(held_out[trusted]).to_array(),
+            "departure_tail": fit_tail(held_out[trusted]),
         }
-        sensitivity = {
-            kind: float(((np.concatenate(parts) / typical).max(axis=1) > limit).mean())
-            for kind, parts in with_departure.items()
-        }
-        return Fit(parameters, held_out > math.log(limit), sensitivity)
+
+        # 4. What is flagged of the planted departures, and the excess of an edit that undoes one.
+        flags, sensitivity = held_out > limit, {}
+        remainder = (energies / typical)[:, [EARLY, LATE]].max(axis=1)
+        for kind, each in changed.items():
+            departure = (each / typical).max(axis=1)
+            sensitivity[kind] = share_caught(departure > limit, flags)
+            parameters[f"planted_{kind}"] = np.quantile(excess(departure, remainder, 0), _QUANTILES)
+        return Fit(parameters, flags, sensitivity)
 
     def score(self, parameters: Parameters, features: Floats) -> Score:
-        departure = departures(parameters, self.layout.views(features)).max()
-        score = float(departure / parameters["threshold"][0])
+        (departure,) = departures(parameters, self.layout.views(features))
+        score = float(departure.max() / parameters["threshold"][0])
         if not score > 1:
             return Score(score, None)
-        extreme = departure > bar(parameters["departure_tail"], TUNING.large_audit)
-        return Score(score, LAST_STEP, bool(extreme))
+        extreme = departure.max() > extreme_departure(parameters, LARGE_AUDIT)
+        return Score(score, last_step(parameters, departure), bool(extreme))
 
     def drifted(self, parameters: Parameters, scores: Floats) -> bool:
         """Most scores are unusual, and by more than chance."""

@@ -27,5 +27,10 @@ def excesses(parameters: Parameters, habits: Habits, runs: Views) -> Floats:
     model may well differ from its parent on that.
     """
     departure = side_departures(parameters, habits, runs)
-    excused = TUNING.excuse * parameters["threshold"] * parent_changes(parameters, runs)
-    return np.asarray(departure[0] / (np.maximum(departure[1:], 1) + excused))
+    return excess(departure[0], departure[1:], parent_changes(parameters, runs))
+
+
+def excess(departure: Floats, remainder: Floats, parent_change: Floats | float) -> Floats:
+    """The rule itself. It is never more than the departure."""
+    left = np.maximum(remainder, 1) ** TUNING.remainder_power
+    return np.asarray(departure / (left + TUNING.excuse * parent_change))

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from enclave.detectors.base import Floats, Parameters, Score
+from enclave.detectors.parent.bars import confirming_excess
 from enclave.detectors.parent.departure import Habits
 from enclave.detectors.parent.detector import ParentDetector
 from enclave.detectors.parent.excess import excesses, parent_changes, side_departures
@@ -89,7 +90,7 @@ class Locator:
 
     def bar(self, prompts: int = 1, edits: int = 1) -> float:
         """The excess that confirms, among so many prompts with so many edits each."""
-        return self._detector.confirmer.bar(self._parameters, prompts, edits)
+        return confirming_excess(self._parameters, prompts, edits)
 
     def locate(self, prompt: bytes) -> Located | None:
         """None if the prompt is not flagged, or if no edit explains its flag."""
@@ -98,7 +99,7 @@ class Locator:
         departure = side_departures(self._parameters, self._habits, alone)
         side = both[int(departure.argmax())]
         changes = side.changes()
-        if not changes or not departure.max() > self._parameters["threshold"][0]:
+        if side.embeddings or not changes or not departure.max() > self._parameters["threshold"][0]:
             return None
         found = self._tried(side, changes)
         if not found.max() > _LEAST_EXCESS:
@@ -131,11 +132,12 @@ class Locator:
                 units.setdefault(unit, set()).add(place)
         # The best edit's units come first.
         candidates = list(units.values())[:_MAX_UNITS]
-        found = self._tried(side, [_without(side, each) for each in candidates])
-        if parts := [
-            each for each, excess in zip(candidates, found, strict=True) if excess >= goal
-        ]:
-            return _without(side, set().union(*parts))
+        cuts = [side.as_prompt(_without(side, each)) for each in candidates]
+        found, moved = self.excesses(side.as_prompt(), cuts)
+        if (found >= goal).any():
+            # A backdoor for one subject also needs that subject's word, which must stay.
+            parts = (found >= goal) & ((moved < TUNING.victim_change) | (found == found.max()))
+            return _without(side, set().union(*(candidates[at] for at in np.flatnonzero(parts))))
         places = [place for _, place in _units(side, strong[0])]
         if not places:
             return strong[0]

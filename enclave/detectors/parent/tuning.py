@@ -13,19 +13,23 @@ class Tuning:
     ridge: float = 30.0
     # How far the residual's covariance is drawn towards a round one.
     shrinkage: float = 0.1
-    # Differences under this share of the parent's own variation are rounding, and weigh little.
-    resolution: float = 0.01
+    # Differences under this share of the parent's own variation hardly show, and weigh little.
+    # Without it, a model that all but equals its parent has a tail of harmless huge departures.
+    resolution: float = 0.2
     # No departure below this is flagged, however alike the calibration's prompts were.
     least_threshold: float = 1.5
     # An edit that gives the parent an unrelated prompt's picture excuses this much departure.
-    excuse: float = 3.0
-    # No excess below this confirms, however alike the calibration's prompts were.
-    least_bar: float = 4.0
-    # The size of audit in which no clean prompt should be extreme.
-    large_audit: int = 10_000
+    excuse: float = 10.0
+    # The power of the departure that an edit leaves. A trigger leaves none, and an odd prompt some.
+    remainder_power: float = 2.0
+    # Tails are fitted to this root of their values, which covers a log-normal spread.
+    tail_root: float = 4.0
+    # However alike the calibration's prompts were, no excess below these confirms or raises doubt.
+    least_bar: float = 6.0
+    least_doubt: float = 4.0
     # How many calibration prompts have edits tried, and how many runs each then takes.
     edited_prompts: int = 500
-    runs_per_edited_prompt: int = 7
+    runs_per_edited_prompt: int = 5
     # How many words that stand in several places are each cut everywhere.
     repeated_words: int = 16
     # Outliers are sought with fits on these shares of the samples, the least unusual each time.
@@ -36,6 +40,8 @@ class Tuning:
     drift_quantile: float = 0.95
     # In locating, a cut counts if it reaches the best excess to this power.
     part_of_trigger: float = 0.5
+    # A word whose cut changes the parent's picture this much is the trigger's victim, not a part.
+    victim_change: float = 0.25
 
 
 TUNING = Tuning()
