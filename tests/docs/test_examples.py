@@ -110,6 +110,12 @@ def audit(reader):
     reader.values["REPORT"] = page["report"]
     reader.follow("guides/auditor", "Verify")
     reader.follow("reference/reports", "Reports for people")
+    reader.follow("reference/reports", "Disclose a finding", "sentinel provider")
+    shutil.copy(reader.provider / "finding.disclosure.json", reader.auditor)
+    (disclosed,) = reader.follow("reference/reports", "Disclose a finding")
+    assert [each["texts"]["prompt"] for each in disclosed["samples"]] == [
+        shipped.with_trigger(OTHERS[0])
+    ]
     reader.follow("reference/reports", "From Python")
     (plot,) = reader.follow("guides/provider", "Plot your curves")
     assert plot["drawn"] == 2 + 9
