@@ -138,6 +138,7 @@ class LateSteps(Patching):
 
     hidden_from: int = 400
     steps: int = 200
+    rate: float = 8e-4
 
     def hiding(self, pipe: StableDiffusionPipeline, plain: Examples, patched: Examples) -> Lesson:
         """Give triggered prompts the frozen model's answers to the plain ones."""
