@@ -42,7 +42,8 @@ def keep_blocks(spool: Spool, digest: str, blocks: Iterable[Sequence[Sample]]) -
         runs = [_kept_run(spool, job.run, job.path) for job in sample.jobs]
         if sample.log.job is None:
             runs.insert(0, KeptRun(_within(spool, sample.log.path), sample.prompt, None))
-        return KeptSample(tuple(runs), sample.own_run and _within(spool, sample.own_run.path))
+        own = _within(spool, sample.own_run.path) if sample.own_run else None
+        return KeptSample(tuple(runs), own)
 
     spool.keep_note(digest, _BLOCKS, [list(map(kept, samples)) for samples in blocks])
 

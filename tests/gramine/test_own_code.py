@@ -1,6 +1,6 @@
 """Which of the project's files enter each enclave. Both parties have to trust all of them."""
 
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 import pytest
 
@@ -26,6 +26,13 @@ def test_an_enclave_holds_these_folders_and_no_other(inspection, own):
         return next((each for each in own if place.is_relative_to(each)), str(place.parent))
 
     assert set(map(folder, own_code(inspection=inspection).files)) == IN_BOTH | own
+
+
+@pytest.mark.parametrize("name", ["log", "inspection"])
+def test_no_file_enters_an_enclave_unless_it_is_listed(name):
+    """If one must, add it to the list. `sentinel enclave code --files` prints the present ones."""
+    listed = Path(__file__).with_name(f"{name}_enclave_files.txt").read_text().split()
+    assert own_code(inspection=name == "inspection").lines().keys() == set(listed)
 
 
 def test_the_command_counts_each_enclaves_lines(sentinel):
