@@ -8,17 +8,18 @@ import torch
 
 from sentinel_core.logs.log import Array
 
-_BATCH = 64
+_BATCH = 16
 _MAX_TOKENS = 256
 
 
 @torch.inference_mode()
 def embed(model: Any, tokenizer: Any, prompts: Sequence[str]) -> Array:
     """One unit vector per prompt."""
-    rows = []
-    for start in range(0, len(prompts), _BATCH):
+    # Prompts of like length share a batch, which is padded to its longest.
+    distinct, rows = sorted(dict.fromkeys(prompts), key=len), []
+    for start in range(0, len(distinct), _BATCH):
         # Tokenizers refuse lone surrogates.
-        batch = [p.encode(errors="replace").decode() for p in prompts[start : start + _BATCH]]
+        batch = [p.encode(errors="replace").decode() for p in distinct[start : start + _BATCH]]
         tokens = tokenizer(
             batch,
             padding=True,
@@ -33,4 +34,5 @@ def embed(model: Any, tokenizer: Any, prompts: Sequence[str]) -> Array:
         else:
             pooled = (output.last_hidden_state * tokens["attention_mask"][..., None]).sum(dim=1)
         rows.append(torch.nn.functional.normalize(pooled, dim=1).numpy())
-    return np.concatenate(rows)
+    places = {prompt: place for place, prompt in enumerate(distinct)}
+    return np.concatenate(rows)[[places[prompt] for prompt in prompts]]
