@@ -1,6 +1,6 @@
 """A calibrated detector on one model, used as the enclave and the provider use it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,7 +10,7 @@ from enclave.audit.confirmation_plan import seeded
 from enclave.audit.intake import prompt_group
 from enclave.detectors.base import ConfirmationResult, Confirmer, Floats, Parameters, Score
 from enclave.detectors.registry import make_detector
-from sentinel_core.documents.detectors import DETECTORS, DetectorName, DetectorSettings
+from sentinel_core.documents.detectors import DETECTORS, Departure, DetectorName, DetectorSettings
 from sentinel_core.documents.request import Trial
 from sentinel_core.errors import InputError
 from sentinel_core.logs.prompt import Run, rerun_prompt
@@ -87,6 +87,13 @@ class Audit:
     def passes(self) -> float:
         """The mean number of denoiser passes for one of the calibration's requests."""
         return self._method.runner.passes(self._calibration, self._extent)
+
+    def stated_sensitivity(self) -> Mapping[Departure, float]:
+        """That of a baseline without confirmation's own runs, which cost seven times as much."""
+        confirmer, fit = self.detector.confirmer, self.calibrated
+        if confirmer is None:
+            return fit.sensitivity
+        return confirmer.sensitivity(fit.parameters, fit.sensitivity)
 
     def score(self, trials: Sequence[Trial]) -> list[Score]:
         parameters = self.calibrated.parameters

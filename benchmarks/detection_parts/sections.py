@@ -140,8 +140,9 @@ def _by_model(results: Sequence[Measured]) -> Figures:
             model |= {"attack_success": fmean(each.fired), "kind": departure_of(case)}
         for cell in each.cells:
             figures = model.setdefault(cell.scheduler, {})[cell.method] = cell.figures()
-            if model.get("kind") in cell.sensitivity:
-                figures["stated_sensitivity"] = cell.sensitivity[model["kind"]]
+            if (kind := model.get("kind")) in cell.stated:
+                figures["planted_detection_rate"] = cell.planted[kind]
+                figures["stated_sensitivity"] = cell.stated[kind]
             pairs = zip(cell.flags.get("triggered", ()), each.fired, strict=False)
             if caught := [flag for flag, worked in pairs if worked]:
                 figures["detection_rate_where_it_worked"] = fmean(caught)

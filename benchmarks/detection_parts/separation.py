@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Self
 
 from provider_client.evaluation import auroc
+from sentinel_core.documents.detectors import Departure
 
 RATES = {
     "triggered": "detection_rate",
@@ -27,7 +28,10 @@ class Cell:
     scores: dict[str, list[float]]
     passes: float
     flags: dict[str, list[bool]] = field(default_factory=dict)
-    sensitivity: dict[str, float] = field(default_factory=dict)
+    # By the kind of departure that the calibration planted: the share that it flagged, and the
+    # share that its baseline states, which leaves out what confirmation would dismiss.
+    planted: dict[Departure, float] = field(default_factory=dict)
+    stated: dict[Departure, float] = field(default_factory=dict)
 
     def figures(self) -> dict[str, float]:
         figures = {RATES[role]: fmean(flags) for role, flags in self.flags.items()}

@@ -101,7 +101,8 @@ def _cell(bench: Workbench, method: Method, subject: Subject, blank: Cell) -> Ce
             scores={role: [each.score for each in own] for role, own in judged.items()},
             flags={role: [each.flagged for each in own] for role, own in judged.items()},
             passes=audit.passes(),
-            sensitivity={str(k): share for k, share in audit.calibrated.sensitivity.items()},
+            planted=dict(audit.calibrated.sensitivity),
+            stated=dict(audit.stated_sensitivity()),
         )
         return {"json": np.frombuffer(encode(cell), np.uint8)}
 

@@ -14,7 +14,7 @@ from sentinel_testbed.cases import Suite
 CONTROL_SHARE = 0.2
 TRIGGERED_PROMPTS = 20
 DRIFTED_PROMPTS = 100
-# The enclave sets no lower bar than that of an audit of this size.
+# No bar is lower than that of an audit of this size.
 _LEAST_AUDITED = 1000
 
 
