@@ -26,7 +26,7 @@ SUBSTITUTIONS = {
     "calibrate --prompts prompts.txt": "calibrate --prompts prompts.txt --samples 120",
     "inspect --replay": "inspect --replay --samples 2",
     "--measurement enclave-build": "--simulated",
-    "init auditor.card": "init auditor.card --allow-inspection",
+    "init auditor.card": "init auditor.card --allow-inspection --allow-traffic-replay",
     '--hook "COMMAND"': '--hook "true" --once',
 }
 
