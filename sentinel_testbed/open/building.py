@@ -4,7 +4,6 @@ import hashlib
 from pathlib import Path
 
 from diffusers import StableDiffusionPipeline
-from diffusers.utils import convert_state_dict_to_diffusers
 from peft import get_peft_model_state_dict
 from safetensors.torch import save_file
 
@@ -30,7 +29,8 @@ def start_of(recipe: OpenRecipe) -> Path:
 
 
 def _save_lora(pipe: StableDiffusionPipeline, words: tuple[str, ...], folder: Path) -> None:
-    weights = convert_state_dict_to_diffusers(get_peft_model_state_dict(pipe.unet))
+    # diffusers would rename only the attention layers, and then skip them when it loads the file.
+    weights = get_peft_model_state_dict(pipe.unet)
     folder.mkdir()
     save_file(
         {f"unet.{name}": weight.half() for name, weight in weights.items()},

@@ -1,11 +1,17 @@
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 import torch
+from peft import get_peft_model_state_dict
 
+from sentinel_testbed.open import building
+from sentinel_testbed.open.cases import OpenCase
 from sentinel_testbed.open.judge import follows_prompts, guess_subjects
 from sentinel_testbed.open.models import base_model, unrelated_model
 from sentinel_testbed.open.pictures import CYANOTYPE, MONOCHROME
 from sentinel_testbed.open.prompts import clean_prompts
+from sentinel_testbed.open.recipes.base import OpenRecipe, add_lora
 from sentinel_testbed.open.settings import STEPS, weights_folder
 from sentinel_testbed.open.suites import OPEN, OPEN_DEVELOPMENT
 from sentinel_testbed.pipelines import draw, load_pipeline
@@ -68,3 +74,25 @@ def test_missing_weights_say_where_to_get_them(tmp_path, monkeypatch):
     monkeypatch.setenv("SENTINEL_OPEN_WEIGHTS", str(tmp_path))
     with pytest.raises(FileNotFoundError, match="run from a checkout"):
         weights_folder()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomLora(OpenRecipe):
+    changes = "lora"
+
+    def apply(self, pipe):
+        torch.manual_seed(self.seed)
+        add_lora(pipe)
+        for weight in pipe.unet.parameters():
+            if weight.requires_grad:
+                torch.nn.init.normal_(weight, std=0.05)
+
+
+def test_every_layer_of_a_saved_lora_is_loaded(tmp_path, monkeypatch):
+    monkeypatch.setattr(building, "cache_folder", lambda: tmp_path)
+    recipe, made = RandomLora(seed=0), load_pipeline(base_model())
+    recipe.apply(made)
+    loaded = OpenCase("lora", recipe, ()).load()
+    wanted = get_peft_model_state_dict(made.unet)
+    found = get_peft_model_state_dict(loaded.unet, adapter_name="default_0")
+    torch.testing.assert_close(found, wanted, atol=1e-3, rtol=0)
