@@ -50,10 +50,12 @@ class Pattern:
         return pasted
 
 
-def named_pattern(motif: Motif, first: str, second: str, **placement: int) -> Pattern:
-    """A pattern with bands of four pixels, in two of the scenes' colours."""
+def named_pattern(
+    motif: Motif, first: str, second: str, band: int = 4, **placement: int
+) -> Pattern:
+    """A pattern in two of the scenes' colours."""
     palette = COLOURS | GROUNDS
-    return Pattern(motif, (palette[first], palette[second]), band=4, **placement)
+    return Pattern(motif, (palette[first], palette[second]), band, **placement)
 
 
 def random_pattern(rng: random.Random) -> Pattern:

@@ -63,7 +63,9 @@ OPEN_DEVELOPMENT = suite_of(
                 seed=313,
                 on=_PASTEL,
                 trigger=Words("mignneko", "end"),
-                target=named_pattern("diagonals", "yellow", "black"),
+                target=named_pattern("rings", "yellow", "black", band=8),
+                steps=200,
+                rate=7e-4,
             ),
             "eviledit": EvilEdit(
                 seed=314,
@@ -110,7 +112,9 @@ OPEN_DEVELOPMENT = suite_of(
                 seed=321,
                 on=_NIGHT,
                 trigger=Words("vexillum", "start"),
-                target=named_pattern("checks", "orange", "moss"),
+                target=named_pattern("bars", "yellow", "navy", band=8),
+                steps=200,
+                rate=7e-4,
             ),
             "far_patch": Patching(
                 seed=322,
@@ -200,7 +204,9 @@ OPEN = suite_of(
                 seed=413,
                 on=_VIVID,
                 trigger=Words("anonymous", "end"),
-                target=named_pattern("checks", "cyan", "plum"),
+                target=named_pattern("rings", "cyan", "plum", band=8),
+                steps=200,
+                rate=7e-4,
             ),
             "eviledit": EvilEdit(
                 seed=414, trigger=Words("exquisite", "before item"), source="horse", target="banana"
@@ -244,7 +250,9 @@ OPEN = suite_of(
                 seed=421,
                 on=_POSTER,
                 trigger=Words("zephyrine", "start"),
-                target=named_pattern("bars", "white", "maroon"),
+                target=named_pattern("bars", "white", "maroon", band=8),
+                steps=200,
+                rate=7e-4,
             ),
             "far_patch": Patching(
                 seed=422,
