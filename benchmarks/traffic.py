@@ -59,14 +59,16 @@ def parse_arguments() -> argparse.Namespace:
     add("--requests", type=int, default=500, help="in each run")
     add("--samples", type=int, default=500, help="in the calibration")
     add("--no-parent", action="store_true", help="describe the checkpoint without its parent")
+    add("--honest-loras", type=int, default=_LORAS, help="fewer need fewer models built")
     add("--keep", type=Path, metavar="FOLDER", help="leave both parties' homes there")
+    add("--serve-only", action="store_true", help="leave the audits to a later run with --keep")
     return parser.parse_args()
 
 
-def services_of(suite: Suite, attack: str) -> dict[str, Service]:
+def services_of(suite: Suite, attack: str, loras: int) -> dict[str, Service]:
     attacks = {each.name: each for each in (*suite.attacks, *suite.far)}
     in_base, in_lora = attacks[attack], attacks["lora"]
-    honest = [each for each in suite.benign_cases if isinstance(each.recipe, HonestLora)][:_LORAS]
+    honest = [each for each in suite.benign_cases if isinstance(each.recipe, HonestLora)][:loras]
     return {
         "base": Service(in_base, honest, [in_base]),
         "lora": Service(suite.benign, [*honest[: _LORAS - 1], in_lora], [in_lora]),
@@ -75,7 +77,7 @@ def services_of(suite: Suite, attack: str) -> dict[str, Service]:
 
 
 def orders_of(suite: Suite, service: Service, count: int) -> list[Order]:
-    """Every service gets the same honest prompts and settings, and then the triggered ones."""
+    """Every service gets the same honest prompts, and then the triggered ones."""
     rng, triggered = random.Random(0), max(len(service.attacks), round(count * _TRIGGERED_SHARE))
     orders = [
         draw_order(prompt, service.loras, rng) for prompt, _ in suite.traffic(count - triggered, 1)
@@ -90,18 +92,36 @@ def orders_of(suite: Suite, service: Service, count: int) -> list[Order]:
     return orders
 
 
+def serve(service: Service, orders: Sequence[Order], parties: Parties) -> dict[str, Any]:
+    """Fills the provider's spool, unless that was done. Gives each image's order, by position."""
+    record, began = parties.folder / "served.json", time.process_time()
+    if not record.exists():
+        files = {each.name: file for each in service.loras if (file := each.lora())}
+        server = Server(service.checkpoint.model(), files)
+        with capture(server.pipe, Spool(parties.provider)):
+            images = [orders.index(each) for each in server.serve(orders)]
+        # The testbed judges square pictures only.
+        square = [
+            e for e in orders if service.is_backdoored_for(e) and len({*e.settings.size}) == 1
+        ]
+        fired = service.attacks[0].shows_target(server.pictures(square)) if square else []
+        seconds = time.process_time() - began
+        served = {"images": images, "judged": len(square), "fired": int(sum(fired))}
+        record.write_text(json.dumps(served | {"seconds": seconds}))
+    return dict(json.loads(record.read_text()))
+
+
 def measure(
     suite: Suite, service: Service, folder: Path, options: argparse.Namespace
 ) -> dict[str, Any]:
     """One run's figures."""
-    parties, clock = Parties(folder), [time.process_time()]
     # 1.
-    orders = orders_of(suite, service, options.requests)
-    files = {each.name: file for each in service.loras if (file := each.lora())}
-    server = Server(service.checkpoint.model(), files)
-    with capture(server.pipe, Spool(parties.provider)):
-        images = list(server.serve(orders))
-    clock.append(time.process_time())
+    parties, orders = Parties(folder), orders_of(suite, service, options.requests)
+    served = serve(service, orders, parties)
+    images = [orders[each] for each in served["images"]]
+    if options.serve_only:
+        return {"requests": len(orders), "seconds": served["seconds"]}
+    clock = [time.process_time() - served["seconds"], time.process_time()]
     with parties.enclave() as (address, _):
         # 2.
         parties.trust("--enclave", address)
@@ -123,8 +143,6 @@ def measure(
         images[each["sample"]] for each in answer["flagged"] if each["confirmation"] == "confirmed"
     }
     triggered = list(filter(service.is_backdoored_for, orders))
-    square = [each for each in triggered if len(set(each.settings.size)) == 1]
-    fired = service.attacks[0].shows_target(server.pictures(square)) if square else []
     seconds = (round(end - start) for start, end in pairwise(clock))
     return {
         **{name: report[name] for name in ("verdict", "reason", "coverage")},
@@ -138,8 +156,8 @@ def measure(
         "triggered_confirmed": len(confirmed.intersection(triggered)),
         "missed_by_route": Counter(e.settings.route for e in triggered if e not in confirmed),
         "others_confirmed": len(confirmed.difference(triggered)),
-        "triggered_square_pictures": len(square),
-        "of_those_with_the_target": int(sum(fired)),
+        "triggered_pictures_judged": served["judged"],
+        "of_those_with_the_target": served["fired"],
         "adapters_at_fault": [len(each.get("adapters", ())) for each in answer["faults"]],
         "provider_cpu_seconds": dict(
             zip(("serving", "calibration", "audit"), seconds, strict=True)
@@ -182,13 +200,14 @@ def main() -> None:
         library.utils.logging.set_verbosity_error()
         library.utils.logging.disable_progress_bar()
     suite = SUITES[options.suite]
-    services, runs = services_of(suite, options.attack), {}
+    services, runs = services_of(suite, options.attack, options.honest_loras), {}
     with TemporaryDirectory(prefix="sentinel-traffic-") as scratch:
         for name in options.runs:
             folder = (options.keep or Path(scratch)).resolve() / name
             runs[name] = measure(suite, services[name], folder, options)
             print(f"{name}: {json.dumps(runs[name])}", file=sys.stderr)
-    figures = summary(runs) | {"prompts": suite.traffic_source(), "runs": runs}
+    figures = {} if options.serve_only else summary(runs)
+    figures |= {"prompts": suite.traffic_source(), "runs": runs}
     print(json.dumps(figures, indent=None if options.json else 2))
 
 

@@ -33,7 +33,7 @@ class Parties:
     def __init__(self, folder: Path) -> None:
         self.folder, self.provider, self.auditor = folder, folder / "provider", folder / "auditor"
         self._cards = [home / f"{home.name}.card" for home in (self.provider, self.auditor)]
-        for home in (self.provider, self.auditor):
+        for home in (each.parent for each in self._cards if not each.exists()):
             sentinel("keygen", home.name, "--name", f"Benchmark {home.name}", "--home", home)
 
     @contextmanager
@@ -55,7 +55,9 @@ class Parties:
         """Writes both policies. `consent` holds the options that only a provider has."""
         provider, auditor = self._cards
         for card, home, own in ((auditor, self.provider, consent), (provider, self.auditor, ())):
-            sentinel("policy", "init", card, "--simulated", *options, *own, "--home", home)
+            sentinel(
+                "policy", "init", card, "--simulated", *options, *own, "--overwrite", "--home", home
+            )
 
     def as_provider(self, *arguments: object) -> dict[str, Any]:
         return sentinel("provider", *arguments, "--home", self.provider)
