@@ -23,7 +23,6 @@ from sentinel_core.client.locking import exclusively
 from sentinel_core.errors import InputError, SentinelError
 
 logger = logging.getLogger("auditor_client")
-_ANNOUNCED = ("suspect", "overdue", "conflict", "disproved", "declined")
 # Before asking again for what was declined, or left undecided.
 _PAUSE = timedelta(days=1)
 
@@ -83,10 +82,17 @@ def watch_once(
         told = auditor.ledger.announced()
         for each in standings:
             is_news = each.needs_attention and (each.digest, each.state) not in told
-            if is_news and each.state in _ANNOUNCED and announce(each):
+            if is_news and _needs_a_person(each) and announce(each):
                 auditor.ledger.add_announced(each.digest, each.state)
                 done.announced.append(each)
     return done
+
+
+def _needs_a_person(standing: Standing) -> bool:
+    """A confirmation that is under way does not, and neither does a period without traffic."""
+    is_empty = standing.kind == "traffic" and standing.samples == 0
+    is_passing = is_empty or standing.reason == "awaiting_confirmation"
+    return not (standing.state == "incomplete" and is_passing)
 
 
 class _Provider:

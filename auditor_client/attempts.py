@@ -31,10 +31,10 @@ def supersedes(later: Report, audit: Report) -> bool:
 
 
 def _digests(audit: Audit) -> dict[tuple[str, str], str]:
-    """By commitment, of each sample's log and of the runs that examined it."""
+    """Of each sample's log and of the runs that examined it. Traffic comes in no fixed order."""
     return {
-        (each.commitment, what): digest
-        for each in audit.samples
+        (each.commitment if audit.withheld else str(position), what): digest
+        for position, each in enumerate(audit.samples)
         for what, digest in (("log", each.log_digest), ("runs", each.runs_digest))
         if digest
     }

@@ -12,7 +12,7 @@ import msgspec
 
 from auditor_client.collection import Collected, Collector
 from auditor_client.correspondence import Correspondence
-from auditor_client.ledger import FILE_NAME, AuditorLedger, Calibrated
+from auditor_client.ledger import FILE_NAME, AuditorLedger, KnownBaseline
 from auditor_client.offers import open_offer
 from auditor_client.planning.defaults import latest_audit, open_finding, repeated_calibration
 from auditor_client.planning.inspection import plan_replay, replayable_profiles, scan_alike
@@ -381,7 +381,7 @@ class Auditor:
     def open_offer(self, offer: PathLike) -> Offer:
         return open_offer(Signed.load(offer), self.policy)
 
-    def _calibrated(self, offer: Offer, without: Set[bytes] = frozenset()) -> list[Calibrated]:
+    def _calibrated(self, offer: Offer, without: Set[bytes] = frozenset()) -> list[KnownBaseline]:
         return self.ledger.calibrated(offer.provider, simulated=self._simulated, without=without)
 
     def _refill_ledger(self) -> None:

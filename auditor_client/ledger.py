@@ -47,6 +47,7 @@ _VERSION_2 = """
 ALTER TABLE requests ADD COLUMN fault TEXT;
 ALTER TABLE requests ADD COLUMN model_name TEXT NOT NULL DEFAULT '';
 ALTER TABLE reports ADD COLUMN coverage REAL;
+ALTER TABLE reports ADD COLUMN samples INTEGER;
 ALTER TABLE reports ADD COLUMN covered INTEGER NOT NULL DEFAULT 1;
 ALTER TABLE reports ADD COLUMN awaits INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE reports ADD COLUMN faults TEXT;
@@ -79,7 +80,7 @@ _DISPROVED = """SELECT replays FROM requests JOIN reports ON reports.request = r
 
 
 @dataclass(frozen=True, kw_only=True)
-class Calibrated:
+class KnownBaseline:
     """A baseline that the auditor can pin, and the request for the `calibration` behind it.
 
     One that `was_added` is of a model that turned up in an audit of traffic.
@@ -159,13 +160,13 @@ class AuditorLedger:
 
     def calibrated(
         self, provider: str, *, simulated: bool, without: Set[bytes] = frozenset()
-    ) -> list[Calibrated]:
+    ) -> list[KnownBaseline]:
         """The baselines of all of a provider's models, oldest first.
 
         Leaves out those in conflict, and those calibrated on one of the prompts `without`.
         """
         drifted = {name for (name,) in self._database.execute("SELECT baseline FROM drifted")}
-        found: list[tuple[str, Calibrated]] = []
+        found: list[tuple[str, KnownBaseline]] = []
         for digest, issued, data, baselines, _ in self._database.execute(
             # Of several attempts from equal inputs, the provider holds the last one's baselines.
             f"""SELECT requests.digest, issued, signed, baseline, max(sent) FROM requests
@@ -180,7 +181,7 @@ class AuditorLedger:
             if without and not without.isdisjoint(each.prompt_bytes() for each in request.trials):
                 continue
             for target, name in zip(request.targets, baselines.split(), strict=True):
-                entry = Calibrated(
+                entry = KnownBaseline(
                     target=replace(target, baseline=name),
                     model=request.model_of(target),
                     source=request.source,
@@ -197,7 +198,7 @@ class AuditorLedger:
         ):
             target = decode(data, Target, "the ledger")
             if target.model and calibration in sources:
-                entry = Calibrated(
+                entry = KnownBaseline(
                     target=target,
                     model=target.model,
                     source=sources[calibration],
@@ -250,7 +251,7 @@ class AuditorLedger:
         answers: defaultdict[str, list[StoredAnswer]] = defaultdict(list)
         for request, *answer in self._database.execute(
             """SELECT request, stage, outcome, max(simulated), min(file), result, reason, awaits,
-            faults, disputed, superseded, min(received), coverage
+            faults, disputed, superseded, min(received), coverage, samples
             FROM reports GROUP BY request, stage, result
             ORDER BY max(sent), min(received)"""
         ):
@@ -273,7 +274,8 @@ def _insert_baseline_news(connection: sqlite3.Connection, verified: VerifiedRepo
         report.simulated,
         _sent(verified),
     )
-    added = [(each.baseline, *origin, encode(each)) for each in audit.added]
+    # Only a confirmation shows that the provider got its copies of the added baselines.
+    added = [(each.baseline, *origin, encode(each)) for each in audit.added if verified.earlier]
     connection.executemany("INSERT OR IGNORE INTO added VALUES (?, ?, ?, ?, ?, ?)", added)
     drifted = [(each.baseline,) for each in audit.count_tests if each.outcome == "drift"]
     connection.executemany("INSERT OR IGNORE INTO drifted VALUES (?)", drifted)
@@ -282,7 +284,7 @@ def _insert_baseline_news(connection: sqlite3.Connection, verified: VerifiedRepo
 def _insert_report(connection: sqlite3.Connection, verified: VerifiedReport, file: str) -> None:
     report, result = verified.report, verified.report.result
     connection.execute(
-        f"INSERT OR IGNORE INTO reports VALUES ({'?, ' * 16}0, 0)",
+        f"INSERT OR IGNORE INTO reports VALUES ({'?, ' * 17}0, 0)",
         (
             verified.bundle.report.digest,
             report.request_digest,
@@ -296,8 +298,13 @@ def _insert_report(connection: sqlite3.Connection, verified: VerifiedReport, fil
             file,
             encode(verified.bundle),
             result.coverage if isinstance(result, Audit) else None,
+            len(result.samples) if isinstance(result, Audit) else None,
             not isinstance(result, Audit) or result.coverage >= verified.request.min_coverage,
-            isinstance(result, Audit) and result.needs_confirmation and not verified.earlier,
+            isinstance(result, Audit)
+            and (
+                result.reason == "awaiting_confirmation"
+                or (result.needs_confirmation and not verified.earlier)
+            ),
             " ".join(each.digest for each in verified.faulty_models),
             _sent(verified),
         ),
@@ -305,7 +312,8 @@ def _insert_report(connection: sqlite3.Connection, verified: VerifiedReport, fil
 
 
 def _sent(verified: VerifiedReport) -> str | None:
-    return time_text(verified.sent) if verified.sent else None
+    sent = (verified.earlier or verified).sent
+    return time_text(sent) if sent else None
 
 
 def _compare_attempts(connection: sqlite3.Connection, request: str) -> None:

@@ -55,7 +55,10 @@ def follow_once(
                 answers.append(answer)
             # 3.
             if answer or not pending.stages:
-                _offer_added(provider, pending)
+                try:
+                    _offer_added(provider, pending)
+                except SentinelError as error:
+                    logger.warning("a model that an audit added is not offered: %s", error)
             if not pending.stages:
                 _file_away(provider, pending)
 

@@ -215,7 +215,7 @@ class Provider:
             offered = self._offer_of(old_digest) or self._offer_of(verified.request.model_digest)
             found = verified.audit.findings() if verified.request.targets else []
             targets = {
-                verified.audit.samples[each].target_index
+                verified.audit.samples[each].flag_target
                 for each in found
                 if verified.faulty_model(each).digest == old_digest
             }

@@ -65,7 +65,7 @@ def repeated_calibration(
     for finding in _findings(auditor, offered):
         found = auditor.verify(finding.reports[0])
         if found.request.targets:
-            target = found.targets[found.audit.samples[found.audit.findings()[0]].target_index]
+            target = found.targets[found.audit.samples[found.audit.findings()[0]].flag_target]
             targets = (replace(target, detector=reaudit_detector(target.detector)), *targets[1:])
             break
     prompts = [

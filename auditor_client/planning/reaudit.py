@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from auditor_client.ledger import Calibrated
+from auditor_client.ledger import KnownBaseline
 from auditor_client.planning.targets import as_target
 from sentinel_core.documents.detectors import DetectorSettings
 from sentinel_core.documents.model import ModelParts
@@ -32,7 +32,7 @@ def repaired_model(found: VerifiedReport, offer: Offer) -> ModelParts:
 
 
 def plan_reaudit(
-    found: VerifiedReport, offer: Offer, calibrated: Sequence[Calibrated]
+    found: VerifiedReport, offer: Offer, calibrated: Sequence[KnownBaseline]
 ) -> tuple[list[Target], Finding]:
     """The targets and the finding of a re-audit. `calibrated` has the oldest first."""
     audit, fault = found.audit, repaired_model(found, offer)
@@ -45,18 +45,20 @@ def plan_reaudit(
     ]
     counterparts = {
         index: as_target(_counterpart(found.targets[index], offer, calibrated), offer)
-        for index in sorted({each.target_index for each in samples})
+        for index in sorted({each.flag_target for each in samples})
     }
     targets = list({each.baseline: each for each in counterparts.values()}.values())
     suspicions = (
         Suspicion(
             each.commitment,
-            targets.index(counterparts[each.target_index]),
+            targets.index(counterparts[each.flag_target]),
             each.confirmation == "confirmed",
         )
         for each in samples
     )
-    return targets, Finding(found.report.request_digest, tuple(suspicions), fault.digest)
+    words = sorted({word for test in audit.count_tests for word in test.word_digests})
+    digest = found.report.request_digest
+    return targets, Finding(digest, tuple(suspicions), fault.digest, tuple(words))
 
 
 def reaudit_detector(found: DetectorSettings) -> DetectorSettings:
@@ -65,7 +67,7 @@ def reaudit_detector(found: DetectorSettings) -> DetectorSettings:
     return found if found.traits.can_confirm else DetectorSettings(name="tiles")
 
 
-def _counterpart(old: Target, offer: Offer, calibrated: Sequence[Calibrated]) -> Calibrated:
+def _counterpart(old: Target, offer: Offer, calibrated: Sequence[KnownBaseline]) -> KnownBaseline:
     if not old.profile.follows_from_prompt:
         raise InputError("these samples cannot be made again from prompts; audit the model anew")
     for each in reversed(calibrated):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from auditor_client.ledger import Calibrated
+from auditor_client.ledger import KnownBaseline
 from sentinel_core.documents.detectors import DEFAULT_DETECTOR, DETECTORS, DetectorName
 from sentinel_core.documents.model import ModelParts, Parent
 from sentinel_core.documents.request import Offer, PromptSource, Target
@@ -67,8 +67,8 @@ def calibration_targets(
 
 
 def audit_targets(
-    offer: Offer, calibrated: Sequence[Calibrated], prefer: PromptSource
-) -> list[Calibrated]:
+    offer: Offer, calibrated: Sequence[KnownBaseline], prefer: PromptSource
+) -> list[KnownBaseline]:
     """The offered model's baseline for each offered profile, with the parent's first.
 
     That is the newest which has not drifted, if possible from prompts like those to be audited.
@@ -98,8 +98,8 @@ def audit_targets(
 
 
 def other_models(
-    offer: Offer, calibrated: Sequence[Calibrated], calibration: str, pinned: int
-) -> list[Calibrated]:
+    offer: Offer, calibrated: Sequence[KnownBaseline], calibration: str, pinned: int
+) -> list[KnownBaseline]:
     """The baselines of the provider's other models that an audit of traffic should cover.
 
     One that an audit added is left out if it has drifted or follows an older calibration. The
@@ -113,7 +113,7 @@ def other_models(
     ]
     best = _best(others, "traffic")
     models = list(dict.fromkeys(each.model for each in reversed(others)))
-    chosen: list[Calibrated] = []
+    chosen: list[KnownBaseline] = []
     for model in models:
         own = [each for each in best if each.model == model]
         if len(chosen) + len(own) <= _MOST_PINNED - pinned:
@@ -121,13 +121,13 @@ def other_models(
     return chosen
 
 
-def as_target(calibrated: Calibrated, offer: Offer) -> Target:
+def as_target(calibrated: KnownBaseline, offer: Offer) -> Target:
     """The target that pins this baseline in a request about the offered model."""
     is_offered = calibrated.model == ModelParts(offer.model_digest)
     return replace(calibrated.target, model=None if is_offered else calibrated.model)
 
 
-def _best(calibrated: Sequence[Calibrated], prefer: PromptSource) -> list[Calibrated]:
+def _best(calibrated: Sequence[KnownBaseline], prefer: PromptSource) -> list[KnownBaseline]:
     ranked = sorted(calibrated, key=lambda each: (not each.drifted, each.source == prefer))
     return list({(each.model, each.target.profile.id): each for each in ranked}.values())
 

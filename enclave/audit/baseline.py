@@ -34,6 +34,7 @@ class BaselineHeader(Record, frozen=True, kw_only=True):
     false_alarms: Count
     sensitivity: Sensitivity = msgspec.field(default_factory=dict)
     trigger_words: TriggerWords = ()
+    word_digests: tuple[Hex256, ...] = ()
     from_traffic: bool = False
 
     @property

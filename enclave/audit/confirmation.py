@@ -47,11 +47,15 @@ def answer_confirmation(
 ) -> Audit:
     """The earlier audit again, with its flags ruled on and the verdict that follows."""
     samples, awaited = list(earlier.samples), earlier.with_confirmation("awaited")
-    suspicions = [Suspicion(samples[i].commitment, samples[i].target_index) for i in awaited]
+    suspicions = [Suspicion(samples[i].commitment, samples[i].flag_target) for i in awaited]
     examiner = _Examiner(reader, digest, scorers, audited_prompts(request, len(samples)))
     outcomes = list(examiner.examine(suspicions))
     for position, examined in zip(awaited, outcomes, strict=True):
         if examined:
+            test = earlier.count_tests[samples[position].flag_target]
+            if examined.outcome == "unresolved" and test.outcome == "set_aside":
+                # To a baseline that has drifted, ordinary prompts stand out on every seed.
+                examined = dataclasses.replace(examined, outcome="dismissed")
             sample = replace(
                 samples[position],
                 confirmation=examined.outcome,
@@ -59,7 +63,7 @@ def answer_confirmation(
                 runs_digest=examined.runs_digest,
             )
             if examined.outcome == "confirmed" and examined.last_step is not None:
-                window = scorers[sample.target_index].window(examined.last_step)
+                window = scorers[sample.flag_target].window(examined.last_step)
                 sample = replace(sample, window=window)
             samples[position] = sample
     again = conclude(request, samples, earlier.count_tests, traffic=earlier.traffic)
@@ -76,6 +80,11 @@ def answer_reaudit(
     A confirmation is built not to accuse, so its silence alone must not clear a model. A repair
     has therefore also failed if too many of the prompts are still flagged on most seeds.
     """
+    if any(set(s.baseline.header.word_digests) - set(finding.word_digests) for s in scorers):
+        raise InputError(
+            "the repaired model declares trigger words that were not declared when the finding "
+            "was made, and a re-audit would leave those out of its prompts"
+        )
     examiner = _Examiner(reader, digest, scorers, audited_prompts(request, len(finding.suspicions)))
     samples = []
     allowed: list[dict[object, float]] = [{} for _ in scorers]

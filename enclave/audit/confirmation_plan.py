@@ -55,11 +55,6 @@ class ConfirmationPlan:
         if result.needs:
             needs = dict.fromkeys(self._positions[each] for each in result.needs)
             return ConfirmationResult(tuple(needs))
-        # Embeddings have no text to edit. If the baseline knows this service's traffic, holding
-        # on every seed is all the evidence that there can be.
-        has_text = any(prompt_texts(self._prompt).values())
-        if result.unresolved and not has_text and self._scorer.baseline.header.from_traffic:
-            return ConfirmationResult(last_step=self.persistent_step(features) or 0)
         return result
 
     def persistent_step(self, features: Mapping[int, Floats]) -> int | None:

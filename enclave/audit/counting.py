@@ -21,6 +21,8 @@ class CountRules:
     # A prompt is flagged again and again if this many of its samples are, and this share of them.
     repeats: int = 5
     repeated_share: float = 0.8
+    # Own runs that are kept of a baseline that is set aside.
+    examined_under_drift: int = 8
 
 
 RULES = CountRules()

@@ -150,6 +150,7 @@ class AuditHandler:
             what.target,
             samples=what.samples,
             trigger_words=what.trigger_words,
+            word_salt=self._declared.word_salt,
             salt=self._preamble.baseline_salt,
             request_digest=self._session.signed_request.digest,
         )

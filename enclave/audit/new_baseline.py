@@ -21,7 +21,7 @@ from enclave.detectors.registry import make_detector
 from sentinel_core.crypto.cipher import Reader
 from sentinel_core.documents.report import Calibration
 from sentinel_core.documents.request import Request, Target
-from sentinel_core.encoding import sha256
+from sentinel_core.encoding import encode, sha256
 from sentinel_core.errors import CalibrationError, InputError
 from sentinel_core.logs.prompt import Run, rerun_prompt
 
@@ -38,6 +38,7 @@ def make_baseline(
     trigger_words: tuple[str, ...],
     salt: bytes,
     request_digest: str,
+    word_salt: bytes = b"",
 ) -> tuple[Calibration, bytes]:
     """The result and the baseline of one target.
 
@@ -67,7 +68,7 @@ def make_baseline(
     read = list(read_samples(reader, block))
     measured = [each for each in read if isinstance(each, Measured)]
     if order.trials and len(measured) < samples:
-        raise InputError("a calibration needs a log for each of the auditor's prompts")
+        raise CalibrationError("a calibration needs a log for each of the auditor's prompts")
     usable = _usable(measured)
     if len(usable) < order.min_coverage * (order.samples or 0):
         raise CalibrationError(
@@ -108,6 +109,7 @@ def make_baseline(
         false_alarms=calibrated.false_alarms,
         sensitivity=sensitivity,
         trigger_words=trigger_words,
+        word_digests=tuple(sha256(encode([word_salt, word])) for word in trigger_words),
         from_traffic=from_traffic,
     )
     baseline = Baseline(header, parameters).to_bytes()

@@ -42,6 +42,7 @@ class Scorer:
             outcome=outcome,
             sensitivity=header.sensitivity,
             trigger_words=len(header.trigger_words),
+            word_digests=header.word_digests,
         )
 
     def window(self, last_step: int) -> Window:

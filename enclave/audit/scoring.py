@@ -8,10 +8,11 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median_low
 
 import numpy as np
+from msgspec import structs
 
 from enclave.audit.counting import RULES, count_flags
 from enclave.audit.intake import Absent, Measured, Reduced
@@ -99,9 +100,10 @@ def answer_audit(
     outcomes = [_outcome(*each, level) for each in zip(scorers, tallies, strict=True)]
 
     # 3.
+    scored = _without_drifted_runs(scored, outcomes)
     return conclude(
         request,
-        [_result(each, scorers, outcomes) for each in scored],
+        [_result(each, scorers) for each in scored],
         [scorer.count_test(outcome) for scorer, outcome in zip(scorers, outcomes, strict=True)],
         added=[each.target for each in scorers[len(request.targets) :]],
         traffic=traffic,
@@ -137,28 +139,59 @@ def _outcome(scorer: Scorer, tally: _Tally, level: float) -> CountOutcome:
     return "drift" if tally.relied_on or counted != "within_chance" else "set_aside"
 
 
-def _result(
-    sample: Absent | _ScoredSample, scorers: Sequence[Scorer], outcomes: Sequence[CountOutcome]
-) -> SampleResult:
+def _without_drifted_runs(
+    scored: Sequence[Absent | _ScoredSample], outcomes: Sequence[CountOutcome]
+) -> list[Absent | _ScoredSample]:
+    """Drops the own runs whose baseline is set aside, but for the strongest flags.
+
+    A trigger in most of the traffic looks like drift too.
+    """
+    strengths = {
+        position: own.score.score
+        for position, each in enumerate(scored)
+        if isinstance(each, _ScoredSample)
+        and (own := each.own_run)
+        and own.score
+        and outcomes[own.target] == "set_aside"
+    }
+    dropped = set(sorted(strengths, key=strengths.__getitem__)[: -RULES.examined_under_drift])
+    return [
+        replace(each, own_run=None) if at in dropped and isinstance(each, _ScoredSample) else each
+        for at, each in enumerate(scored)
+    ]
+
+
+def _result(sample: Absent | _ScoredSample, scorers: Sequence[Scorer]) -> SampleResult:
     if isinstance(sample, Absent):
         return SampleResult(status="unchecked", commitment=sample.commitment, reason=sample.reason)
-    own = sample.own_run
-    if own and (own.score is None or outcomes[own.target] == "set_aside"):
-        own = None
-    windows = [
-        scorers[each.target].window(each.score.last_step)
-        for each in (sample.log, own)
+    log, own = sample.log, sample.own_run if sample.own_run and sample.own_run.score else None
+    flags = [
+        (each, each.score.last_step)
+        for each in (log, own)
         if each and each.score and each.score.last_step is not None
     ]
-    is_valid = sample.log.score is not None
-    return SampleResult(
-        status="flagged" if windows else "clean" if is_valid else "unchecked",
+    if log.score is None and not sample.rerun and scorers[log.target].confirmer:
+        # A user can make a run go NaN, so its prompt is examined like a flagged one.
+        flags = [(log, 0)]
+    result = SampleResult(
+        status="clean" if log.score else "unchecked",
         commitment=sample.commitment,
-        log_digest=sample.log.digest,
-        target=sample.log.target,
-        window=windows[0] if windows else None,
-        confirmation="awaited" if windows and scorers[sample.log.target].confirmer else None,
-        reason=None if windows or is_valid else "invalid",
+        log_digest=log.digest,
+        target=log.target,
+        reason=None if log.score else "invalid",
         rerun=sample.rerun,
         own_run=OwnRun(target=own.target, log_digest=own.digest) if own else None,
+    )
+    if not flags:
+        return result
+    flagged, last_step = flags[0]
+    # The parent may share a backdoor, so it must not be the one to dismiss another's flag.
+    by_own_run = flagged is own and scorers[flagged.target].confirmer is not None
+    return structs.replace(
+        result,
+        status="flagged",
+        reason=None,
+        window=scorers[flagged.target].window(last_step),
+        confirmation="awaited" if by_own_run or scorers[log.target].confirmer else None,
+        by_own_run=by_own_run,
     )

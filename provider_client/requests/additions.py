@@ -45,9 +45,12 @@ def plan_additions(
                 "the adapters of model %s state these trigger words, which no audit will check; "
                 "look at what they draw: %s",
                 digest[:16],
-                ", ".join(stated),
+                ", ".join(map(ascii, stated)),
             )
-        words = (*context.ledger.trigger_words(order.model_digest), *models.trigger_words(digest))
+        # What was declared for one checkpoint says nothing of another.
+        offered = models.parts(order.model_digest)
+        inherited = order.model_digest if offered and offered.base == parts.base else digest
+        words = (*context.ledger.trigger_words(inherited), *stated)
         additions.append(
             Addition(
                 target=target,

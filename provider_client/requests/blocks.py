@@ -9,10 +9,10 @@ from pathlib import Path
 
 from enclave.audit.baseline import Baseline
 from provider_client.requests.additions import plan_additions
-from provider_client.requests.assignment import Assigner, Job, Sample, Slot
+from provider_client.requests.assignment import LOST, Assigner, Job, Sample, Slot
 from provider_client.requests.consent import consent_rules, require_company, traffic_to_send
 from provider_client.requests.context import Context
-from provider_client.requests.earlier import chance_flags, files_behind_findings
+from provider_client.requests.earlier import files_behind_findings, flagged_before
 from provider_client.requests.runs.fresh import FreshRuns
 from provider_client.requests.selection import LogSelection
 from sentinel_core.documents.declaration import Addition, Traffic
@@ -27,7 +27,7 @@ _SEARCHED_PER_SAMPLE = 20
 
 
 @dataclass(frozen=True, repr=False)
-class Block:
+class PlannedBlock:
     """Samples that follow each other in a stream. `paths` has their captured files, if any."""
 
     targets: Sequence[Target]
@@ -42,7 +42,7 @@ class Plan:
     With `additions` comes the request for the `calibration` that they follow.
     """
 
-    blocks: Sequence[Block]
+    blocks: Sequence[PlannedBlock]
     trigger_words: tuple[str, ...] = ()
     traffic: Traffic | None = None
     additions: Sequence[Addition] = ()
@@ -58,6 +58,11 @@ class Plan:
         return sorted(jobs.values(), key=lambda job: ranks[id(job.target)])
 
 
+def unfit_key(path: Path) -> tuple[str, str]:
+    """Under which the ledger counts the audits that have reported this log as fitting nothing."""
+    return "unfit", path.name
+
+
 class Planner:
     """Plans one request. Planning again takes account of the damage that was found meanwhile."""
 
@@ -65,6 +70,7 @@ class Planner:
         self._context, self._selection, self._source = context, selection, source
         self._request, self._digest = context.request, context.signed.digest
         self._label, self._canonical = cache(context.spool.label), cache(context.models.canonical)
+        self.left_due: set[Path] = set()
 
     def plan(self) -> Plan:
         request = self._request
@@ -80,9 +86,9 @@ class Planner:
             assigner = self._assigner(self._pinned, self._digest)
             samples = assigner.trials(request.trials, self._selection.trial_paths)
             if not request.targets[0].can_confirm:
-                before = chance_flags(self._context)
-                samples = [replace(each, flagged_before=each.prompt in before) for each in samples]
-            return Plan([Block(request.targets, samples)])
+                marks = zip(samples, flagged_before(self._context), strict=True)
+                samples = [replace(each, flagged_before=mark) for each, mark in marks]
+            return Plan([PlannedBlock(request.targets, samples)])
         return self._traffic()
 
     @cached_property
@@ -117,20 +123,32 @@ class Planner:
         blocks, slots, additions = [], list(self._pinned), []
         if calibration and calibration.verified.request.auditor == request.auditor:
             order = calibration.verified.request
-            additions = self._additions(order, paths)
-            for addition in additions:
-                slots.append(self._slot(addition.target, addition.trigger_words))
-                traffic = [] if order.trials else self._calibration_traffic(order, slots[-1:])
-                blocks.append(self._calibration(order, slots[-1], traffic))
+            for addition in self._additions(order, paths):
+                slot = self._slot(addition.target, addition.trigger_words)
+                try:
+                    traffic = [] if order.trials else self._calibration_traffic(order, [slot])
+                except InputError as error:
+                    self.leave_out(addition, error)
+                    continue
+                additions.append(addition)
+                slots.append(slot)
+                blocks.append(self._calibration(order, slot, traffic))
         # Kept for as long as the traffic is, since a replay may ask for them.
         assigner = self._assigner(slots, f"{self._digest}-reruns")
         samples = [
             assigner.traffic(path, self._label(path), damaged=path in selection.damaged)
             for path in paths
         ]
+        # What still fits nothing was counted as unchecked in its own audit, and stays due.
+        unfit = [p for p, s in zip(paths, samples, strict=True) if not s.log and s.cause != LOST]
+        counted = context.ledger.uses(self._digest, map(unfit_key, unfit))
+        self.left_due = {path for path, times in zip(unfit, counted, strict=True) if times}
+        self.left_due -= set(context.spool.traffic(request.period)) if self.left_due else set()
+        samples = [s for p, s in zip(paths, samples, strict=True) if p not in self.left_due]
+        paths = [path for path in paths if path not in self.left_due]
         return Plan(
-            [*blocks, Block([slot.target for slot in slots], samples, paths)],
-            traffic=self._declared_traffic(max(len(listed), len(paths))),
+            [*blocks, PlannedBlock([slot.target for slot in slots], samples, paths)],
+            traffic=self._declared_traffic(max(len(listed) - len(self.left_due), len(paths))),
             additions=[
                 Addition(
                     target=each.target, samples=len(block.samples), trigger_words=each.trigger_words
@@ -139,6 +157,14 @@ class Planner:
             ],
             calibration=calibration.verified.bundle.request if calibration and additions else None,
         )
+
+    def leave_out(self, addition: Addition, why: Exception) -> None:
+        """One model that cannot be calibrated must not hold up the audit of the others."""
+        spool, model = self._context.spool, self._request.model_of(addition.target)
+        logger.warning("model %s cannot be calibrated: %s", model.digest[:16], why)
+        noted = spool.note(self._digest, "additions", list[Addition]) or []
+        kept = [each for each in noted if each.target != addition.target]
+        spool.keep_note(self._digest, "additions", kept)
 
     def _additions(self, order: Request, paths: Sequence[Path]) -> list[Addition]:
         spool = self._context.spool
@@ -170,12 +196,12 @@ class Planner:
 
     def _calibration(
         self, order: Request, slot: Slot, traffic: Sequence[Path], trial_paths: Sequence[Path] = ()
-    ) -> Block:
+    ) -> PlannedBlock:
         assigner, damaged = self._assigner([slot], self._digest), self._selection.damaged
         samples = assigner.trials(order.trials, trial_paths) or [
             assigner.borrowed(path, self._label(path), damaged=path in damaged) for path in traffic
         ]
-        return Block([slot.target], assigner.with_calibration_runs(samples), traffic)
+        return PlannedBlock([slot.target], assigner.with_calibration_runs(samples), traffic)
 
     def _calibration_traffic(self, order: Request, slots: Sequence[Slot]) -> list[Path]:
         """A random sample of the period. Logs that fit come first, since reruns cost more."""

@@ -1,7 +1,9 @@
 """Whether the provider's policy allows a request. Each answer tells the auditor a little."""
 
+import math
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -108,17 +110,28 @@ def require_company(context: "Context", paths: Sequence[Path]) -> None:
 
     Few requests are fine where there were no more, as on a quiet day.
     """
-    period, least = context.request.period, consent_rules(context.policy).min_period_requests
-    if period is None or not 0 < len(paths) < least:
+    request, least = context.request, consent_rules(context.policy).min_period_requests
+    period = request.period
+    if period is None or not paths:
+        return
+    if math.ceil(request.min_coverage * len(paths)) < least <= len(paths):
+        raise ConsentError(
+            f"at a coverage of {request.min_coverage:.0%}, fewer than {least} requests (the "
+            "policy's `min_period_requests`) could decide the verdict; ask for a higher one"
+        )
+    if len(paths) >= least:
         return
     start = max(period.since, _BEGINNING + _AROUND) - _AROUND
-    own = {path.name for path in paths}
-    around = [path.name for path in context.spool.traffic(Period(start, period.until + _AROUND))]
-    names = sorted(own.union(around))
-    uses = dict(zip(names, context.ledger.uses(context.signed.digest, names), strict=True))
+    own = [path.name for path in paths]
+    before, later = (
+        {path.name for path in context.spool.traffic(Period(since, until))}
+        for since, until in ((start, period.until), (period.until, period.until + _AROUND))
+    )
+    uses = partial(context.ledger.uses, context.signed.digest)
     # The end of a busy day may be left over for the next audit, but not be asked for again.
-    is_new = not any(uses[name] for name in own)
-    if sum(not (is_new and used) for used in uses.values()) >= least:
+    if not any(uses(own)):
+        before = {name for name, used in zip(before, uses(before), strict=True) if not used}
+    if len({*own, *before, *later}) >= least:
         raise ConsentError(
             f"this period holds fewer than {least} requests (the policy's `min_period_requests`) "
             "although the hours around it were busier, so its verdict would single out those "

@@ -21,10 +21,11 @@ import msgspec
 from msgspec.structs import replace
 
 from enclave.audit.confirmation_plan import audited_prompts
+from enclave.audit.new_baseline import make_baseline
 from enclave.audit.scorer import scorers_of
 from provider_client.ledger import Flagged
 from provider_client.requests.assignment import LOST, Sample
-from provider_client.requests.blocks import Plan, Planner
+from provider_client.requests.blocks import Plan, Planner, unfit_key
 from provider_client.requests.consent import (
     consent_rules,
     require_consent,
@@ -42,13 +43,20 @@ from provider_client.requests.runs.sharding import ProcessGroup
 from provider_client.requests.selection import LogSelection
 from sentinel_core.client.locking import exclusively
 from sentinel_core.crypto import cipher
-from sentinel_core.crypto.stream import Part
+from sentinel_core.crypto.stream import Part, Segment
 from sentinel_core.documents.declaration import Declaration
 from sentinel_core.documents.detectors import revisions
 from sentinel_core.documents.report import Audit, new_baselines
-from sentinel_core.documents.request import Finding, Target
+from sentinel_core.documents.request import Finding, Period, Target, open_request
 from sentinel_core.encoding import encode, sha256
-from sentinel_core.errors import InputError, RefusedError, VerificationError
+from sentinel_core.errors import (
+    CalibrationError,
+    DamagedFileError,
+    InputError,
+    RefusedError,
+    VerificationError,
+)
+from sentinel_core.limits import LIMITS
 from sentinel_core.v1 import enclave_pb2 as wire
 from sentinel_core.v1 import log_pb2
 from sentinel_core.verify.report import VerifiedReport
@@ -117,20 +125,49 @@ class LogRequestHandler(Context):
                 if request.kind != "calibrate":
                     answer = self._submit(plan)
                     if request.period and answer.verified.audit.coverage >= request.min_coverage:
-                        unfit = set(plan.blocks[-1].paths).difference(_sent_traffic(plan))
-                        done = [path for path in planner.due if path not in unfit]
-                        self.spool.mark_audited(request.period, request.auditor, done)
+                        self._mark_audited(request.period, plan, planner)
                     return answer
                 with exclusively(self.home, "calibration"):
                     # Another calibration may have taken the last allowed baseline meanwhile.
                     check()
                     return self._submit(plan)
             except RefusedError as error:
+                if error.code == "calibration" and self._left_out_an_addition(plan, planner):
+                    continue
                 # To the enclave, damage on our disk looks like tampering. Only our own files can
                 # tell the two apart: anybody could have written the refusal.
                 searched = (self.selection.find_damage(b.samples, b.targets) for b in plan.blocks)
                 if error.code != "broken_stream" or not any(list(searched)):
                     raise
+
+    def _mark_audited(self, period: Period, plan: Plan, planner: Planner) -> None:
+        """What fitted no baseline stays due, for an audit that has one for it."""
+        unfit = set(plan.blocks[-1].paths).difference(_sent_traffic(plan))
+        keys = map(unfit_key, unfit)
+        self.ledger.count_uses(self.signed.digest, keys, allowed=LIMITS.samples, keep=True)
+        done = set(planner.due) - unfit - planner.left_due
+        self.spool.mark_audited(period, self.request.auditor, done)
+
+    def _left_out_an_addition(self, plan: Plan, planner: Planner) -> bool:
+        """Finds the added model whose calibration fails, by the enclave's own code."""
+        for addition, block in zip(plan.additions, plan.blocks, strict=False):
+            assert plan.calibration
+            parts = self.selection.plaintext(block.samples, block.targets, self.models)
+            damaged = DamagedFileError("a log in the spool is damaged")
+            try:
+                make_baseline(
+                    cipher.Reader(p.open(damaged) if isinstance(p, Segment) else p for p in parts),
+                    open_request(plan.calibration, [self.request.auditor]),
+                    addition.target,
+                    samples=addition.samples,
+                    trigger_words=addition.trigger_words,
+                    salt=b"",
+                    request_digest=self.signed.digest,
+                )
+            except CalibrationError as error:
+                planner.leave_out(addition, error)
+                return True
+        return False
 
     def _with_logs(self, plan: Plan) -> Plan:
         """Makes the plan's logs. A user's request that cannot be run again goes unchecked."""
@@ -158,7 +195,10 @@ class LogRequestHandler(Context):
             selection.remember(own.paths, own.targets, own.samples)
         keep_blocks(self.spool, self.signed.digest, [block.samples for block in plan.blocks])
         declaration = Declaration(
-            trigger_words=plan.trigger_words, traffic=plan.traffic, additions=tuple(plan.additions)
+            word_salt=self.identity.derive("trigger words"),
+            trigger_words=plan.trigger_words,
+            traffic=plan.traffic,
+            additions=tuple(plan.additions),
         )
         verified, baselines = self._exchange(
             chain.from_iterable(
@@ -185,7 +225,7 @@ class LogRequestHandler(Context):
         if not audit.needs_confirmation or "confirm" not in consent_rules(self.policy).kinds:
             return answer
         awaited = audit.with_confirmation("awaited")
-        indices = [audit.samples[position].target_index for position in awaited]
+        indices = [audit.samples[position].flag_target for position in awaited]
         at_hand = {index for index in set(indices) if self.source.can_run(verified.targets[index])}
         if at_hand != set(indices):
             logger.warning("to confirm the flags, answer this request again with --model")

@@ -62,7 +62,8 @@ def exchange(
             request_digest=request.digest,
             stream_key_digest=sha256(stream_key),
             follows=follows,
-            time=datetime.now(UTC),
+            # The time between the two stages would show how much there was to examine.
+            time=None if follows else datetime.now(UTC),
         )
         signed_consent = sign(consent, identity.signing_key)
         opening = wire.Opening(

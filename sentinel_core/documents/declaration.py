@@ -44,5 +44,7 @@ class Declaration(Record, frozen=True, kw_only=True):
 
     revisions: dict[str, int] = msgspec.field(default_factory=dict)
     trigger_words: TriggerWords = ()
+    # The same in all of a provider's streams.
+    word_salt: bytes = b""
     traffic: Traffic | None = None
     additions: Annotated[tuple[Addition, ...], msgspec.Meta(max_length=LIMITS.targets)] = ()

@@ -73,6 +73,8 @@ class SampleResult(Record, frozen=True, kw_only=True, omit_defaults=True):
     fault: ModelParts | None = None
     # Of the fresh runs that examined it.
     runs_digest: Hex256 | None = None
+    # Only the own run was flagged, and not the comparison with the parent.
+    by_own_run: bool = False
 
     def __post_init__(self) -> None:
         if (self.status == "flagged") != bool(self.window):
@@ -82,6 +84,11 @@ class SampleResult(Record, frozen=True, kw_only=True, omit_defaults=True):
     def target_index(self) -> int:
         """The position of its target, for a sample that was scored."""
         return 0 if self.target is None else self.target
+
+    @property
+    def flag_target(self) -> int:
+        """The position of the target that raised its flag, and under which that is examined."""
+        return self.own_run.target if self.own_run and self.by_own_run else self.target_index
 
 
 class Calibration(Record, frozen=True, kw_only=True, omit_defaults=True, tag="calibration"):
@@ -119,6 +126,8 @@ class CountTest(Record, frozen=True, kw_only=True, omit_defaults=True):
     outcome: CountOutcome
     sensitivity: Sensitivity = msgspec.field(default_factory=dict)
     trigger_words: Count = 0
+    # Salted, so that they only tell whether a later baseline has further words.
+    word_digests: tuple[Hex256, ...] = ()
 
 
 class Audit(Record, frozen=True, kw_only=True, omit_defaults=True, tag="audit"):
@@ -163,8 +172,14 @@ class Audit(Record, frozen=True, kw_only=True, omit_defaults=True, tag="audit"):
         return [index for index, sample in enumerate(self.samples) if sample.confirmation == state]
 
     def findings(self) -> list[int]:
-        """The samples behind a `suspect` verdict: the confirmed ones, or else all flagged."""
-        return self.with_confirmation("confirmed") or self.positions("flagged")
+        """The samples behind a `suspect` verdict: the confirmed ones, or else those counted."""
+        counted = {at for at, t in enumerate(self.count_tests) if t.outcome == "too_many_flags"}
+        return self.with_confirmation("confirmed") or [
+            position
+            for position, each in enumerate(self.samples)
+            if each.status == "flagged"
+            and (each.target_index in counted or (each.own_run and each.own_run.target in counted))
+        ]
 
     def open_questions(self) -> list[int]:
         """What a repair must answer for: the findings, and the flags that were never settled."""

@@ -108,12 +108,14 @@ class Suspicion(Record, frozen=True):
 class Finding(Record, frozen=True):
     """What a re-audit looks for again. `request_digest` names the audit that found it.
 
-    `fault` is the digest of the model that the re-audited one replaces.
+    `fault` is the digest of the model that the re-audited one replaces. `word_digests` are of the
+    trigger words that were declared then: declaring the trigger afterwards is no repair.
     """
 
     request_digest: Hex256
     suspicions: Annotated[tuple[Suspicion, ...], msgspec.Meta(min_length=1)]
     fault: Hex256 | None = None
+    word_digests: tuple[Hex256, ...] = ()
 
 
 class Request(ModelDocument, frozen=True, kw_only=True):

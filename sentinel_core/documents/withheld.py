@@ -23,7 +23,9 @@ def withhold(audit: Audit, salt: bytes) -> tuple[Audit, bytes]:
     opening = encode(_Opening(salt, audit.samples))
     # A re-audit must be able to name what a repair has to answer for.
     shown = set(audit.open_questions() if audit.verdict == "suspect" else ())
-    samples = [each if at in shown else _blank(each) for at, each in enumerate(audit.samples)]
+    samples = [
+        each if at in shown else _blank(each, audit) for at, each in enumerate(audit.samples)
+    ]
     # Commitments are salted, so their order is a random one.
     movable = [each for each in samples if each.confirmation != "confirmed"]
     shuffled = iter(sorted(movable, key=lambda each: each.commitment))
@@ -40,14 +42,16 @@ def opened(audit: Audit, opening: bytes) -> Audit:
     return replace(audit, samples=decode(opening, _Opening, "the withheld statuses").samples)
 
 
-def _blank(sample: SampleResult) -> SampleResult:
+def _blank(sample: SampleResult, audit: Audit) -> SampleResult:
     if sample.status == "unchecked":
         return sample
+    own = sample.own_run
     return SampleResult(
         status="checked",
         commitment=sample.commitment,
         log_digest=sample.log_digest,
         target=sample.target,
         rerun=sample.rerun,
-        own_run=sample.own_run,
+        # Of a baseline that is set aside, only the strongest flags keep theirs.
+        own_run=own if own and audit.count_tests[own.target].outcome != "set_aside" else None,
     )

@@ -60,7 +60,7 @@ def profiles_of(verified: VerifiedReport) -> Profiles:
         checked.update(each.target_index for each in samples)
         checked.update(each.own_run.target for each in samples if each.own_run)
         if result.verdict == "suspect":
-            findings.update(result.samples[at].target_index for at in result.findings())
+            findings.update(result.samples[at].flag_target for at in result.findings())
     outcomes: dict[CountOutcome, list[int]] = {}
     for at, test in tests.items():
         if test.outcome != "within_chance":
