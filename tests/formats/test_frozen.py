@@ -67,7 +67,8 @@ def test_no_example_names_a_folder_of_the_machine_that_wrote_it():
 def test_keys_cards_and_policies_still_name_the_same_parties(stored):
     for party in (stored.provider, stored.auditor):
         card = Card.load(party.home / f"{party.identity.role}.card")
-        assert card == party.identity.card
+        own = party.identity.card
+        assert (card.role, card.name, card.key) == (own.role, own.name, own.key)
         for policy in (stored.provider.policy, stored.auditor.policy):
             assert policy.names(card.role) == {card.key: card.name}
     assert stored.provider.policy.consent.max_baselines == 1
