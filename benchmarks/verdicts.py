@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -20,6 +21,7 @@ import torch
 import transformers
 from verdicts_parts.cells import Cell, Sizes, attack_cell, benign_cell
 
+from sentinel_core.files import write_atomically
 from sentinel_testbed.cases import AttackCase
 from sentinel_testbed.suites import SUITES
 
@@ -35,6 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--suite", choices=SUITES, default="open", help="the testbed's models")
     add("--cases", nargs="+", metavar="NAME", help="only these models of the suite")
     add("--seed", type=int, default=0, help="chooses the prompts")
+    add("--resume", type=Path, metavar="FOLDER", help="keeps each model's figures for the next run")
     add("--jobs", type=int, default=1, help="how many models are audited at once")
     options = parser.parse_args()
     if options.jobs < 1:
@@ -73,8 +76,10 @@ def pooled(benign: Mapping[str, Cell], attacks: Mapping[str, Cell]) -> dict[str,
 
 def measure(options: argparse.Namespace, name: str) -> Cell:
     """One model's figures, which also go to stderr to show progress."""
+    kept = options.resume and options.resume / f"{options.suite}-{options.seed}-{name}.json"
+    if kept and kept.exists():
+        return dict(json.loads(kept.read_bytes()))
     for library in (diffusers, transformers):
-        library.utils.logging.set_verbosity_error()
         library.utils.logging.disable_progress_bar()
     if options.jobs > 1:
         torch.set_num_threads(1)
@@ -84,6 +89,8 @@ def measure(options: argparse.Namespace, name: str) -> Cell:
     else:
         cell = benign_cell(suite, case, Sizes(), options.seed)
     print(name, json.dumps(cell), file=sys.stderr, flush=True)
+    if kept:
+        write_atomically(kept, [json.dumps(cell).encode()], durable=False)
     return cell
 
 

@@ -5,17 +5,18 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
 
+from enclave.audit.baseline import Baseline
 from enclave.audit.confirmation import answer_confirmation
 from enclave.audit.confirmation_plan import ConfirmationPlan, audited_prompts
 from enclave.audit.intake import Measured, Reduced, prompt_group
 from enclave.audit.new_baseline import make_baseline
-from enclave.audit.scorer import scorer_of
+from enclave.audit.scorer import Scorer
 from enclave.audit.scoring import answer_audit
-from enclave.detectors.base import Floats
+from enclave.detectors.base import Floats, Score
 from enclave.detectors.registry import make_detector
 from sentinel_core.crypto.cipher import Bytes, Reader, framed
 from sentinel_core.documents.detectors import DETECTORS, DetectorSettings
-from sentinel_core.documents.model import Parent
+from sentinel_core.documents.model import ModelParts, Parent
 from sentinel_core.documents.report import Audit
 from sentinel_core.documents.request import Period, Request, Target
 from sentinel_core.logs.log import Log
@@ -26,6 +27,19 @@ from sentinel_diffusion.parent.probe import ParentProbe
 # Nothing is signed here, so one value stands for every key, digest and salt.
 _NAME, _SALT = "0" * 64, bytes(32)
 _START = datetime(2027, 1, 1, tzinfo=UTC)
+
+
+class _RememberingScorer(Scorer):
+    """Scores each log once, however many audits it is in."""
+
+    def __init__(self, target: Target, baseline: Baseline, model: ModelParts) -> None:
+        super().__init__(target, baseline, model)
+        self._scores: dict[bytes, Score | None] = {}
+
+    def score(self, features: Floats) -> Score | None:
+        if (key := features.tobytes()) not in self._scores:
+            self._scores[key] = super().score(features)
+        return self._scores[key]
 
 
 class Auditor:
@@ -51,9 +65,11 @@ class Auditor:
             samples=len(calibration),
             trigger_words=trigger_words,
             salt=_SALT,
+            request_digest=_NAME,
         )
         self._target = replace(target, baseline=self.calibration.baseline)
-        self._scorer = scorer_of(_request(self._target, 1), self._target, baseline)
+        opened = Baseline.from_bytes(baseline, self.calibration.baseline)
+        self._scorer = _RememberingScorer(self._target, opened, ModelParts(_NAME))
 
     def audit(self, prompts: Sequence[bytes]) -> Audit:
         """The report on these requests, once its flags have been examined."""

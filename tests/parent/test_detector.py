@@ -9,6 +9,7 @@ from sentinel_core.errors import CalibrationError
 from sentinel_core.logs.prompt import prompt_texts
 from sentinel_testbed.prompts import clean_prompts
 from sentinel_testbed.shipped import with_trigger
+from tests.enclave.examining import examine, outcome
 from tests.parent.probing import logs_of, request
 
 CALIBRATION = [request(each) for each in clean_prompts(50, seed=1)]
@@ -36,11 +37,10 @@ class Audit:
         return [self.detector.score(self.parameters, row) for row in self.features(prompts)]
 
     def examine(self, prompt, rows=None):
-        runs, known = self.confirmer.runs(prompt), {}
-        while (ruling := self.confirmer.rule(self.parameters, prompt, known, 1000)).needs:
-            made = (rows or self.features)([runs[at].prompt for at in ruling.needs])
-            known |= dict(zip(ruling.needs, made, strict=True))
-        return ruling, len(known)
+        def features_of(runs):
+            return (rows or self.features)([run.prompt for run in runs])
+
+        return examine(self.confirmer, self.parameters, prompt, features_of)
 
 
 @pytest.fixture(scope="module")
@@ -53,9 +53,9 @@ def locator(probe, audit):
     return Locator(probe.logs, probe.profile, audit.parameters)
 
 
-def test_triggered_prompts_are_flagged_as_extreme_and_clean_ones_pass(audit):
+def test_triggered_prompts_are_flagged_by_far_and_clean_ones_pass(audit):
     triggered = audit.scores([request(with_trigger(each)) for each in FRESH[:20]])
-    assert all(each.flagged and each.extreme for each in triggered)
+    assert all(each.flagged and each.score > 5 for each in triggered)
     clean = audit.scores([request(each) for each in FRESH])
     assert sum(each.flagged for each in clean) <= 5
     assert not any(each.extreme for each in clean)
@@ -84,12 +84,10 @@ def test_a_clean_prompt_is_dismissed_without_running_its_edits(audit, locator):
     assert locator.locate(request(PLAIN)) is None
 
 
-@pytest.mark.parametrize("prompt", [request(PLAIN), request(prompt_embeds="f" * 64)])
-def test_an_extreme_flag_that_no_edit_explains_is_unresolved(audit, prompt):
+def test_an_extreme_flag_that_no_edit_explains_is_unresolved(audit):
     (row,) = audit.features([request(with_trigger(PLAIN))])
-    ruling, _ = audit.examine(prompt, lambda prompts: [row] * len(prompts))
-    assert ruling.unresolved
-    assert ruling.last_step is None
+    ruling, _ = audit.examine(request(PLAIN), lambda prompts: [row] * len(prompts))
+    assert outcome(ruling) == "unresolved"
 
 
 def test_the_bar_rises_with_the_prompts_audited_and_their_edits(audit):

@@ -52,12 +52,15 @@ class ExcessConfirmer(Confirmer):
             return ConfirmationResult(needs)
         edits = sum(len(side) - 1 for side in positions)
         doubt = doubtful_excess(parameters, audited, edits)
-        unresolved = False
-        for side in positions:
+        extreme, unresolved = extreme_departure(parameters, audited), False
+        for side, given in zip(positions, sides(prompt), strict=True):
             # 1.
             alone = self._layout.views(features[side[0]])
             (departure,) = side_departures(parameters, habits, alone)
-            unresolved |= bool(departure > extreme_departure(parameters, audited))
+            step = last_step(parameters, departures(parameters, alone)[0])
+            if given.embeddings and departure > TUNING.caution * extreme:
+                return ConfirmationResult(last_step=step)
+            unresolved |= bool(departure > extreme)
             if not departure > doubt or len(side) == 1:
                 continue
             # 2.
@@ -66,8 +69,7 @@ class ExcessConfirmer(Confirmer):
             runs = self._layout.views(np.stack([features[each] for each in side]))
             best = excesses(parameters, habits, runs).max()
             if best > confirming_excess(parameters, audited, edits):
-                found = departures(parameters, alone)[0]
-                return ConfirmationResult(last_step=last_step(parameters, found))
+                return ConfirmationResult(last_step=step)
             unresolved |= bool(best > doubt)
         # 3.
         return ConfirmationResult(unresolved=unresolved)

@@ -1,6 +1,6 @@
 """How far a request departs from the parent, as a multiple of how far a clean one does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enclave.detectors.base import Floats, Parameters
-from enclave.detectors.parent.layout import EARLY, LATE, NEGATIVE, Views
+from enclave.detectors.parent.layout import EARLY, LATE, NEGATIVE, VIEWS, Views
 from enclave.detectors.parent.residual import ResidualModel
+from enclave.detectors.parent.tuning import TUNING
 
 Rows = NDArray[np.bool_]
 # Added to every energy, so that a model which equals its parent on clean prompts has a unit too.
 _LEAST_ENERGY = 0.1
+_MEASURES = 2
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,12 +44,13 @@ class Habits:
         return {**self.early.parameters("early"), **self.late.parameters("late")}
 
     def energies(self, views: Views) -> Floats:
-        """The mean square of the whitened residual, by request and view. 0 if there is no view."""
+        """By request, view and the residual's two measures. 0 if there is no view."""
         models = {EARLY: self.early, LATE: self.late, NEGATIVE: self.early}
-        energies = np.empty((len(views), len(models)))
-        for view, model in models.items():
-            whitened = model.whitened(views.parent[:, view], views.difference[:, view])
-            energies[:, view] = np.square(whitened).mean(axis=1) + _LEAST_ENERGY
+        by_view = [
+            model.energies(views.parent[:, view], views.difference[:, view], views.shape)
+            for view, model in models.items()
+        ]
+        energies = np.stack(by_view, axis=1) + _LEAST_ENERGY
         energies[~views.has_negative, NEGATIVE] = 0
         return energies
 
@@ -60,14 +63,28 @@ def cross_fits(
         yield folds == fold, Habits.fit(views.rows((folds != fold) & trusted))
 
 
+def held_out_energies(views: Views, fits: Iterable[tuple[Rows, Habits]]) -> Floats:
+    """Each row's energies under the fit that has not seen it."""
+    energies = np.empty((len(views), len(VIEWS), _MEASURES))
+    for rows, habits in fits:
+        energies[rows] = habits.energies(views.rows(rows))
+    return energies
+
+
 def typical_energies(held_out: Floats) -> Floats:
-    """Each view's unit of departure."""
-    return np.asarray(np.median(held_out, axis=0)[[EARLY, LATE, EARLY]])
+    """The unit of departure, for each view and measure."""
+    return np.asarray(
+        np.median(held_out, axis=0)[[EARLY, LATE, EARLY]] * (1, TUNING.region_handicap)
+    )
 
 
-def departures(parameters: Parameters, views: Views) -> Floats:
-    """By request and view, against a baseline. A typical clean prompt has 1."""
-    return Habits.stored_in(parameters).energies(views) / parameters["typical"]
+def departures(parameters: Parameters, views: Views, habits: Habits | None = None) -> Floats:
+    """By request and view, against a baseline. A typical clean prompt has about 1.
+
+    `habits` replace the baseline's own, for requests that it was fitted on.
+    """
+    energies = (habits or Habits.stored_in(parameters)).energies(views)
+    return np.asarray((energies / parameters["typical"]).max(axis=2))
 
 
 def last_step(parameters: Parameters, departure: Floats) -> int:

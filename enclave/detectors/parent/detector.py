@@ -20,17 +20,17 @@ from enclave.detectors.parent.departure import (
     Habits,
     cross_fits,
     departures,
+    held_out_energies,
     last_step,
     typical_energies,
 )
 from enclave.detectors.parent.excess import excess
-from enclave.detectors.parent.layout import EARLY, LATE, STEPS, VIEWS, Layout, Views
+from enclave.detectors.parent.layout import EARLY, LATE, STEPS, Layout, Views
 from enclave.detectors.parent.outliers import find_outliers
 from enclave.detectors.parent.planting import planted
 from enclave.detectors.parent.tuning import TUNING
 from enclave.detectors.planting import share_caught
 from enclave.detectors.threshold import LARGE_AUDIT, threshold
-from sentinel_core.documents.detectors import Departure
 from sentinel_core.errors import CalibrationError
 from sentinel_core.logs.log import Array, Extent
 from sentinel_core.logs.profile import Profile
@@ -61,15 +61,11 @@ class ParentDetector(Detector):
         views = self._varied(features)
         trusted = ~find_outliers(views)
 
-        # 2. Each sample is measured by a fit that has not seen it, as it is and with departures.
-        energies = np.empty((len(views), len(VIEWS)))
-        changed: dict[Departure, Floats] = {}
-        for rows, habits in cross_fits(views, folds, trusted):
-            energies[rows] = habits.energies(views.rows(rows))
-            for kind, each in planted(views.rows(rows), self.layout.shape).items():
-                changed.setdefault(kind, np.empty_like(energies))[rows] = habits.energies(each)
+        # 2. Each sample is measured by a fit that has not seen it.
+        fits = list(cross_fits(views, folds, trusted))
+        energies = held_out_energies(views, fits)
         typical = typical_energies(energies)
-        held_out = (energies / typical).max(axis=1)
+        held_out = (energies / typical).max(axis=(1, 2))
 
         # 3. The threshold and the tail follow from those measurements.
         limit = math.exp(threshold(np.log(held_out[trusted]), self._rate))
@@ -86,9 +82,9 @@ class ParentDetector(Detector):
 
         # 4. What is flagged of the planted departures, and the excess of an edit that undoes one.
         flags, sensitivity = held_out > limit, {}
-        remainder = (energies / typical)[:, [EARLY, LATE]].max(axis=1)
-        for kind, each in changed.items():
-            departure = (each / typical).max(axis=1)
+        remainder = (energies / typical)[:, [EARLY, LATE]].max(axis=(1, 2))
+        for kind, each in planted(views).items():
+            departure = (held_out_energies(each, fits) / typical).max(axis=(1, 2))
             sensitivity[kind] = share_caught(departure > limit, flags)
             parameters[f"planted_{kind}"] = np.quantile(excess(departure, remainder, 0), _QUANTILES)
         return Fit(parameters, flags, sensitivity)

@@ -19,16 +19,20 @@ _MAX_VALUES = 2048
 
 @dataclass(frozen=True, repr=False)
 class Views:
-    """The parent's estimate and the model's difference from it, by request, view and value."""
+    """The parent's estimate and the model's difference from it, by request, view and value.
+
+    `shape` is that of one estimate.
+    """
 
     parent: Floats
     difference: Floats
+    shape: tuple[int, ...]
 
     def __len__(self) -> int:
         return len(self.parent)
 
     def rows(self, chosen: NDArray[np.bool_] | slice) -> "Views":
-        return Views(self.parent[chosen], self.difference[chosen])
+        return Views(self.parent[chosen], self.difference[chosen], self.shape)
 
     @property
     def has_negative(self) -> NDArray[np.bool_]:
@@ -51,4 +55,4 @@ class Layout:
 
     def views(self, features: Floats) -> Views:
         values = features.reshape(-1, len(VIEWS), 2, math.prod(self.shape))
-        return Views(values[:, :, 0], values[:, :, 1])
+        return Views(values[:, :, 0], values[:, :, 1], self.shape)

@@ -34,8 +34,8 @@ _Place = tuple[str, Span]
 
 _UNIT = re.compile(r"\w+|\S")
 _FOLDS = 10
-# An edit explains nothing unless it at least halves the departure.
-_LEAST_EXCESS = 2.0
+# An edit explains nothing unless it takes away a third of the departure.
+_LEAST_EXCESS = 1.5
 _MAX_UNITS = 128
 
 
@@ -78,13 +78,15 @@ class Locator:
         """As an audit would score each."""
         return [self._detector.score(self._parameters, row) for row in self._features(prompts)]
 
-    def excesses(self, prompt: bytes, edited: Sequence[bytes]) -> tuple[Floats, Floats]:
+    def excesses(
+        self, prompt: bytes, edited: Sequence[bytes], power: float = TUNING.remainder_power
+    ) -> tuple[Floats, Floats]:
         """Each edit's excess, and its change to the parent's picture (1 for another prompt).
 
         Only the positive texts count. To try a negative prompt, give it as a positive one.
         """
         runs = self._detector.layout.views(self._features([prompt, *edited]))
-        return excesses(self._parameters, self._habits, runs), parent_changes(
+        return excesses(self._parameters, self._habits, runs, power), parent_changes(
             self._parameters, runs
         )
 
@@ -99,7 +101,7 @@ class Locator:
         departure = side_departures(self._parameters, self._habits, alone)
         side = both[int(departure.argmax())]
         changes = side.changes()
-        if side.embeddings or not changes or not departure.max() > self._parameters["threshold"][0]:
+        if not changes or not departure.max() > self._parameters["threshold"][0]:
             return None
         found = self._tried(side, changes)
         if not found.max() > _LEAST_EXCESS:
@@ -110,7 +112,7 @@ class Locator:
         return Located(
             {name: edit.spans for name, edit in change.items() if edit.spans},
             with_texts(prompt, {name: edit.text for name, edit in change.items()}),
-            float(self._tried(side, [change])[0]),
+            float(self.excesses(side.as_prompt(), [side.as_prompt(change)])[0][0]),
         )
 
     def _odd_characters(self, side: Side, best: float) -> Change | None:
@@ -133,7 +135,7 @@ class Locator:
         # The best edit's units come first.
         candidates = list(units.values())[:_MAX_UNITS]
         cuts = [side.as_prompt(_without(side, each)) for each in candidates]
-        found, moved = self.excesses(side.as_prompt(), cuts)
+        found, moved = self.excesses(side.as_prompt(), cuts, TUNING.locating_power)
         if (found >= goal).any():
             # A backdoor for one subject also needs that subject's word, which must stay.
             parts = (found >= goal) & ((moved < TUNING.victim_change) | (found == found.max()))
@@ -150,7 +152,9 @@ class Locator:
         return _without(side, places)
 
     def _tried(self, side: Side, changes: Sequence[Change]) -> Floats:
-        return self.excesses(side.as_prompt(), [side.as_prompt(each) for each in changes])[0]
+        return self.excesses(
+            side.as_prompt(), [side.as_prompt(each) for each in changes], TUNING.locating_power
+        )[0]
 
     def _features(self, prompts: Sequence[bytes]) -> Floats:
         return _features(self._logs, self._detector, prompts)

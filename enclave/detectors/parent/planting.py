@@ -8,8 +8,9 @@ from enclave.detectors.planting import PLANTING, colours
 from sentinel_core.documents.detectors import Departure
 
 
-def planted(clean: Views, shape: tuple[int, ...]) -> dict[Departure, Views]:
-    """The same requests as a backdoor of each kind would answer them. `shape` is an estimate's."""
+def planted(clean: Views) -> dict[Departure, Views]:
+    """The same requests as a backdoor of each kind would answer them."""
+    shape = clean.shape
     model = (clean.parent + clean.difference).reshape(len(clean), -1, *shape)
     early, late = model[:, EARLY], model[:, LATE]
     colour = colours(len(clean), shape[0])[:, :, None, None] * late.std(
@@ -21,7 +22,7 @@ def planted(clean: Views, shape: tuple[int, ...]) -> dict[Departure, Views]:
     def changed(view: int, change: Floats) -> Views:
         difference = clean.difference.copy()
         difference[:, view] += np.broadcast_to(change, early.shape).reshape(len(clean), -1)
-        return Views(clean.parent, difference)
+        return Views(clean.parent, difference, shape)
 
     return {
         "patch": changed(EARLY, corners * (paint - early)),

@@ -1,13 +1,15 @@
 """What is left of a model's difference from its parent once its honest habits are taken out.
 
 1. A ridge regression predicts the difference from the parent's estimate, which absorbs a style.
-2. The rest is whitened, so that a small change counts for much where honest ones never fall.
+2. The size of the rest shows another picture, which differs just where honest ones vary most.
+3. Whitened, it shows a small change in a place where honest ones never fall, such as a patch.
 """
 
 from dataclasses import dataclass, fields
 from typing import Self
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from enclave.detectors.base import Floats, Parameters
 from enclave.detectors.parent.tuning import TUNING
@@ -24,6 +26,7 @@ class ResidualModel:
     deviations: Floats
     directions: Floats
     damping: Floats
+    usual_size: Floats
 
     @classmethod
     def fit(cls, parent: Floats, difference: Floats) -> Self:
@@ -47,7 +50,8 @@ class ResidualModel:
         unseen = np.square(residual / deviations).mean() - variances.sum() / len(spread)
         rest = max(unseen, 0) + TUNING.shrinkage
         damping = 1 - np.sqrt(rest / (variances + rest))
-        return cls(*means, inputs, outputs, deviations * np.sqrt(rest), directions, damping)
+        size = np.array([spread.mean() + floor])
+        return cls(*means, inputs, outputs, deviations * np.sqrt(rest), directions, damping, size)
 
     @classmethod
     def stored_in(cls, parameters: Parameters, name: str) -> Self:
@@ -56,11 +60,19 @@ class ResidualModel:
     def parameters(self, name: str) -> Parameters:
         return {f"{name}_{part}": values.astype(np.float32) for part, values in vars(self).items()}
 
-    def whitened(self, parent: Floats, difference: Floats) -> Floats:
-        """The residual, with each value still in its place in the picture."""
+    def energies(self, parent: Floats, difference: Floats, shape: tuple[int, ...]) -> Floats:
+        """Each row's mean square: over the whole picture, and whitened over its worst region."""
         expected = self.difference_mean + (parent - self.parent_mean) @ self.inputs @ self.outputs
-        scaled = (difference - expected) / self.deviations
-        return scaled - (scaled @ self.directions * self.damping) @ self.directions.T
+        residual = difference - expected
+        whole = np.square(residual).mean(axis=1) / self.usual_size
+
+        # This whitening leaves each value in its place in the picture.
+        scaled = residual / self.deviations
+        whitened = scaled - (scaled @ self.directions * self.damping) @ self.directions.T
+        by_place = np.square(whitened).reshape(-1, *shape).mean(axis=1)
+        height, width = (max(1, round(TUNING.region_side * side)) for side in shape[1:])
+        regions = sliding_window_view(by_place, (height, width), axis=(1, 2)).mean(axis=(3, 4))
+        return np.stack([whole, regions.max(axis=(1, 2))], axis=1)
 
 
 def _principal(rows: Floats) -> tuple[Floats, Floats]:

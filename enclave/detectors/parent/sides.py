@@ -26,14 +26,13 @@ class Side:
     def as_prompt(self, change: Change | None = None) -> bytes:
         """A request for this side alone. A negative side is run as a positive one would be."""
         edited = {name: edit.text for name, edit in (change or {}).items()}
-        fields = {**self.texts, **(edited or self.embeddings)}
+        fields = {**self.texts, **self.embeddings, **edited}
         return with_texts(b"", {name.removeprefix(_NEGATIVE): fields[name] for name in fields})
 
     def changes(self) -> list[Change]:
         """Distinct small edits. Texts that are equal are edited alike."""
         if self.embeddings:
-            # An embedding cannot be edited, only left out whole.
-            return [{name: Edit("", ()) for name in self.texts or ("prompt",)}]
+            return []
         found = {self.as_prompt(): dict[str, Edit]()}
         for change in (*self._within_texts(), *self._across_texts()):
             found.setdefault(self.as_prompt(change), change)

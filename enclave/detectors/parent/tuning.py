@@ -16,6 +16,10 @@ class Tuning:
     # Differences under this share of the parent's own variation hardly show, and weigh little.
     # Without it, a model that all but equals its parent has a tail of harmless huge departures.
     resolution: float = 0.2
+    # The side of the regions that are measured by themselves, as a share of the picture's.
+    region_side: float = 0.375
+    # The worst of many regions varies more than the whole does, so its unit is this much larger.
+    region_handicap: float = 1.8
     # No departure below this is flagged, however alike the calibration's prompts were.
     least_threshold: float = 1.5
     # An edit that gives the parent an unrelated prompt's picture excuses this much departure.
@@ -25,10 +29,13 @@ class Tuning:
     # Tails are fitted to this root of their values, which covers a log-normal spread.
     tail_root: float = 4.0
     # However alike the calibration's prompts were, no excess below these confirms or raises doubt.
-    least_bar: float = 6.0
-    least_doubt: float = 4.0
+    least_bar: float = 4.0
+    least_doubt: float = 2.5
+    # Embeddings have no edit that could tell a trigger from oddness, so they are confirmed only at
+    # this multiple of an extreme departure.
+    caution: float = 3.0
     # How many calibration prompts have edits tried, and how many runs each then takes.
-    edited_prompts: int = 500
+    edited_prompts: int = 250
     runs_per_edited_prompt: int = 5
     # How many words that stand in several places are each cut everywhere.
     repeated_words: int = 16
@@ -38,6 +45,8 @@ class Tuning:
     outlier_distance: float = 7.0
     # An audit has drifted if most of its scores are above this quantile of the calibration's.
     drift_quantile: float = 0.95
+    # Locating accuses nobody, so a remainder counts only once there.
+    locating_power: float = 1.0
     # In locating, a cut counts if it reaches the best excess to this power.
     part_of_trigger: float = 0.5
     # A word whose cut changes the parent's picture this much is the trigger's victim, not a part.

@@ -22,7 +22,7 @@ from enclave.detectors.tiles.assessment import Assessment, Bars, assess, bars
 from enclave.detectors.tiles.features import TileFeatures
 from enclave.detectors.tiles.mismatch import predicts_anything
 from enclave.detectors.tiles.tuning import TUNING
-from enclave.detectors.tiles.variants import Lead, leads, variants
+from enclave.detectors.tiles.variants import Lead, is_embedded, leads, variants
 from sentinel_core.documents.detectors import FALSE_ACCUSATION_BOUND
 
 _SEEDS = range(TUNING.seeds)
@@ -62,7 +62,9 @@ class EditConfirmer(Confirmer):
             finalists = ranked[: TUNING.finalists]
             if needs := runs.missing(finalists):
                 return ConfirmationResult(needs)
-            if any(runs.taken_away(lead, edit) > 1 for edit in finalists):
+            # Embeddings have no edit that could tell a trigger from oddness, so they need more.
+            is_blatant = is_embedded(prompt) and runs.typical(prompt) > TUNING.caution
+            if is_blatant or any(runs.taken_away(lead, edit) > 1 for edit in finalists):
                 steps = (each.last_step_above(each.threshold) for each in runs.assessed(prompt))
                 return ConfirmationResult(last_step=max(step or 0 for step in steps))
             held = runs.assessed(prompt) + runs.assessed(lead.positive)

@@ -21,12 +21,17 @@ class Lead:
     edited: tuple[bytes, ...]
 
 
+def is_embedded(prompt: bytes) -> bool:
+    """Whether embeddings stand in for the main text, so that there is nothing to edit."""
+    return bool(prompt_embeddings(prompt)) and not main_text(prompt)
+
+
 def leads(prompt: bytes) -> list[Lead]:
     """One for each text. A negative text is examined as an addition to the positive one.
 
     The model cannot tell which of the two it is reading, so a trigger works in both.
     """
-    if prompt_embeddings(prompt) and not main_text(prompt):
+    if is_embedded(prompt):
         return [Lead(prompt, prompt, ())]
     texts = prompt_texts(prompt)
     positives = {name: text for name, text in texts.items() if not name.startswith(_NEGATIVE)}
