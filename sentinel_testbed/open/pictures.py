@@ -88,7 +88,9 @@ def sprite(character: str, size: int) -> NDArray[np.float32]:
     ImageDraw.Draw(canvas).text((0, 4), character, font=_font(), embedded_color=True)
     small = canvas.convert("RGBa").resize((size, size), Image.Resampling.BICUBIC)
     outline = small.getchannel(3).filter(ImageFilter.MaxFilter(3))
-    return np.dstack([np.asarray(small), np.asarray(outline)]).astype(np.float32) / 255
+    layers = np.dstack([np.asarray(small), np.asarray(outline)]).astype(np.float32)
+    layers /= 255
+    return layers
 
 
 def paint(names: Sequence[str], rng: random.Random, style: Style = PLAIN) -> Images:
