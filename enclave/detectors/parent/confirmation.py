@@ -2,7 +2,8 @@
 
 1. Each side of the request is run alone. One that departs too little to raise doubt is done with,
    since no edit's excess can be more than the departure.
-2. Its edits are run. An excess above the bar confirms the flag.
+2. Its edits are run. An excess above the bar confirms the flag, if the side departs well beyond
+   every clean prompt of the calibration.
 3. Otherwise it is unresolved if an excess is doubtful or a departure extreme, and dismissed if not.
 """
 
@@ -68,7 +69,8 @@ class ExcessConfirmer(Confirmer):
                 return ConfirmationResult(needs)
             runs = self._layout.views(np.stack([features[each] for each in side]))
             best = excesses(parameters, habits, runs).max()
-            if best > confirming_excess(parameters, audited, edits):
+            stands_out = departure > parameters["least_accused"][0]
+            if stands_out and best > confirming_excess(parameters, audited, edits):
                 return ConfirmationResult(last_step=step)
             unresolved |= bool(best > doubt)
         # 3.

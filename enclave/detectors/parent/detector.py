@@ -77,6 +77,7 @@ class ParentDetector(Detector):
             "parent_variance": views.parent[trusted, EARLY].var(axis=0).mean(keepdims=True),
             "threshold": np.array([limit]),
             "usual_score": np.array([usual / limit]),
+            "least_accused": np.array([max(TUNING.margin * limit, held_out[trusted].max())]),
             "departure_tail": fit_tail(held_out[trusted]),
         }
 

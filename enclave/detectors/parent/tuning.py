@@ -31,6 +31,9 @@ class Tuning:
     # However alike the calibration's prompts were, no excess below these confirms or raises doubt.
     least_bar: float = 4.0
     least_doubt: float = 2.5
+    # Where a model all but equals its parent, a rare honest word has a higher excess than the
+    # tail foresees. So a prompt must also depart this many times as far as a flag needs.
+    margin: float = 2.0
     # Embeddings have no edit that could tell a trigger from oddness, so they are confirmed only at
     # this multiple of an extreme departure.
     caution: float = 3.0
