@@ -81,7 +81,16 @@ def conclude(scan: ScanResult | None, replayed: Replayed | None) -> Inspection:
     rules: list[tuple[Verdict, InspectionReason | None, bool]] = [
         ("suspect", "replay_mismatch", bool(replayed and replayed.mismatched)),
         ("suspect", "noise_trigger", scanned == "suspect"),
-        ("incomplete", "replay_incomplete", bool(replayed and replayed.unchecked)),
+        (
+            "incomplete",
+            "replay_incomplete",
+            bool(replayed and replayed.unchecked > replayed.unreplayable),
+        ),
+        (
+            "incomplete",
+            "replay_partial",
+            bool(replayed and replayed.unchecked + replayed.other_models),
+        ),
         ("incomplete", "scan_undecided", scanned == "incomplete"),
         ("clean", None, True),
     ]

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -43,6 +43,8 @@ from sentinel_core.logs.runs import UNSALTED, runs_digest
 from sentinel_diffusion.embedding import embed
 
 logger = logging.getLogger("enclave")
+# A log is unreplayable by what the report fixed before the draw, so it was not withheld.
+PartOutcome = Literal[Outcome, "unreplayable"]
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,14 @@ class Checked:
     The number of the others follows from a prompt's length, which the auditor must not learn.
     """
 
-    outcome: Outcome
+    outcome: PartOutcome
     checks: int = 0
     from_seed: bool = False
 
 
-def worst(outcomes: Iterable[Outcome]) -> Outcome:
+def worst(outcomes: Iterable[PartOutcome]) -> PartOutcome:
     """What several logs count as together."""
-    order: list[Outcome] = ["matched", "unchecked", "mismatched"]
+    order: list[PartOutcome] = ["matched", "unreplayable", "unchecked", "mismatched"]
     return max(outcomes, key=order.index)
 
 
@@ -78,15 +80,21 @@ class Checker:
     def check(self, index: int, sample: Replayable, part: Part, sent: ResentPart | None) -> Checked:
         """`index` is the sample's in the draw."""
         if sent is None or part.digest is None:
-            return Checked("unchecked")
+            return Checked(
+                "unchecked" if part.target.profile.repeatable_sampler else "unreplayable"
+            )
         # 1.
         if not _is_what_was_scored(sample, part, sent):
             return Checked("mismatched")
+        logs = [each for each in sent.logs if _is_replayable(part, each.prompt)]
+        if not logs:
+            return Checked("unreplayable")
         calls = extent_of(part.target.detector, part.target.profile).calls
         is_probe = part.target.detector.parent is not None
         steps = range(calls) if is_probe else self._order.drawn_steps(index, calls)
-        first, *others = (self._guarded(part, each, steps) for each in sent.logs)
-        outcome = worst(each.outcome for each in (first, *others))
+        first, *others = (self._guarded(part, each, steps) for each in logs)
+        rest: PartOutcome = "matched" if len(logs) == len(sent.logs) else "unreplayable"
+        outcome = worst([rest, *(each.outcome for each in (first, *others))])
         return Checked(outcome, 0 if first is UNCHECKED else len(steps), first.from_seed)
 
     def _guarded(self, part: Part, sent: ResentLog, steps: Sequence[int]) -> Comparison:
@@ -104,8 +112,6 @@ class Checker:
         sampler = profile.repeatable_sampler
         needed = {part.model.digest, *([detector.parent.digest] if detector.parent else [])}
         if sampler is None or not needed <= self._received.models.keys():
-            return UNCHECKED
-        if is_shortened(prompt) or other_inputs(prompt) or prompt_embeddings(prompt):
             return UNCHECKED
         # 2.
         if not self._embedding_matches(detector.encoder, sent):
@@ -153,6 +159,11 @@ class Checker:
         return condition.shape == expected.shape and bool(
             np.linalg.norm(condition - expected) <= REPLAY_TUNING.embedding_tolerance
         )
+
+
+def _is_replayable(part: Part, prompt: bytes) -> bool:
+    needs_more = is_shortened(prompt) or other_inputs(prompt) or prompt_embeddings(prompt)
+    return part.target.profile.repeatable_sampler is not None and not needs_more
 
 
 def _is_what_was_scored(sample: Replayable, part: Part, sent: ResentPart) -> bool:

@@ -3,8 +3,7 @@
 import math
 from collections import Counter
 
-from inspection_enclave.replay.checking import Checker, worst
-from inspection_enclave.replay.comparing import Outcome
+from inspection_enclave.replay.checking import Checker, PartOutcome, worst
 from inspection_enclave.replay.escape import escape_chance
 from inspection_enclave.replay.intake import Received
 from inspection_enclave.replay.rounding import coarsest
@@ -17,7 +16,7 @@ from sentinel_core.logs.log import extent_of
 def replay(order: InspectionOrder, received: Received) -> Replayed:
     """A sample matches only if every log behind it does."""
     checker, drawn = Checker(order, received), received.draw
-    outcomes: Counter[Outcome] = Counter()
+    outcomes: Counter[PartOutcome] = Counter()
     checks = from_seed = 0
     for index in sorted(drawn.samples, key=lambda at: drawn.samples[at].parts[0].model.digest):
         sample = drawn.samples[index]
@@ -33,14 +32,15 @@ def replay(order: InspectionOrder, received: Received) -> Replayed:
             outcomes[outcome] += 1
 
     # A provider who withholds logs has chosen the rest, so these say nothing of the others.
-    random, logs = 0 if outcomes["unchecked"] else drawn.random, drawn.replayable
+    unchecked = outcomes["unchecked"] + outcomes["unreplayable"]
+    random, logs = 0 if unchecked else drawn.random, drawn.replayable
     forged = math.ceil(REPLAY_TUNING.forged_share * logs)
     single = 1.0 if drawn.other_models else escape_chance(logs, random, forged=1)
     return Replayed(
         drawn=outcomes.total(),
         matched=outcomes["matched"],
         mismatched=outcomes["mismatched"],
-        unchecked=outcomes["unchecked"],
+        unchecked=unchecked,
         from_seed=from_seed,
         checks=checks,
         forged_share=REPLAY_TUNING.forged_share,
@@ -51,6 +51,7 @@ def replay(order: InspectionOrder, received: Received) -> Replayed:
         escape_chance_single=single,
         precision=coarsest(checker.precisions) if checker.precisions else None,
         other_models=drawn.other_models,
+        unreplayable=outcomes["unreplayable"],
     )
 
 

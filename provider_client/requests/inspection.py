@@ -106,6 +106,12 @@ class InspectionRequestHandler(Context):
             # Another auditor would learn about logs that it never had a report on.
             wanted = (self.request.auditor, order.result_digest)
             if audited and (audited.request.auditor, audited.report.result_digest) == wanted:
+                # Only the latest report's withheld statuses are kept.
+                if audited.request.period and stored and audited is stored.verified.earlier:
+                    raise ConsentError(
+                        "this audit of traffic has been confirmed since; the auditor should ask "
+                        "for a replay of the confirmation's report"
+                    )
                 self._require_consent_for_prompts(audited.request)
                 return audited
         raise ConsentError(

@@ -27,7 +27,9 @@ _OF_INSPECTIONS: dict[InspectionReason | None, str] = {
     None: "the checks that were asked for found nothing; this covers the submitted weights only",
     "replay_mismatch": "the report's logs do not follow from these weights, so it is void",
     "noise_trigger": "the weights answer to a trigger in the starting noise",
-    "replay_incomplete": "some of the drawn logs could not be replayed",
+    "replay_incomplete": "some of the drawn logs were withheld, or could not be checked",
+    "replay_partial": "all that could be replayed matches, but some samples are of another "
+    "checkpoint, or need more than a prompt and a seed",
     "scan_undecided": "the scan could not decide",
 }
 _CLEAN_CLAIM = "a search can miss a trigger, and this one does not look for triggers in prompts."
@@ -73,6 +75,11 @@ def replay_lines(replayed: Replayed | None) -> list[str]:
         f"{replayed.checks} predictions were recomputed. {replayed.from_seed} logs start from "
         "their seed.",
     ]
+    if replayed.unreplayable:
+        lines.append(
+            f"{replayed.unreplayable} of the unchecked ones were imported, or need more than a "
+            "prompt and a seed, so no replay can check them."
+        )
     if replayed.precision:
         lines.append(f"Differences within the rounding of {replayed.precision} count as a match.")
     if replayed.other_models:

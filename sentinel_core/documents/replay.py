@@ -136,4 +136,4 @@ def _parts(request: Request, targets: Sequence[Target], sample: SampleResult) ->
     if sample.confirmation in ("dismissed", "unresolved") or (
         request.finding and sample.confirmation is None
     ):
-        yield part("examination", sample.target_index, sample.runs_digest)
+        yield part("examination", sample.flag_target, sample.runs_digest)

@@ -34,7 +34,7 @@ VerdictReason = Literal[
 ]
 Sensitivity = dict[Departure, Annotated[float, msgspec.Meta(ge=0, le=1)]]
 InspectionReason = Literal[
-    "replay_mismatch", "noise_trigger", "replay_incomplete", "scan_undecided"
+    "replay_mismatch", "noise_trigger", "replay_incomplete", "replay_partial", "scan_undecided"
 ]
 
 
@@ -212,6 +212,8 @@ class Replayed(Record, frozen=True, kw_only=True, omit_defaults=True):
     precision: Dtype | None = None
     # Checked samples that could not be drawn, since another checkpoint made them.
     other_models: Count = 0
+    # Of the unchecked: those that no replay can check, as was settled before the draw.
+    unreplayable: Count = 0
 
 
 class Inspection(Record, frozen=True, kw_only=True, tag="inspection"):

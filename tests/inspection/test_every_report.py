@@ -3,20 +3,26 @@
 import shutil
 from dataclasses import replace
 
+import msgspec
 import pytest
 import torch
 
 from enclave.audit.scorer import Scorer
+from inspection_enclave.handler import conclude
 from provider_client import capture
 from provider_client.diffusion.loading import load_pipeline
 from provider_client.requests.inspection import InspectionRequestHandler
 from provider_client.requests.runs.fresh import FreshRuns
 from sentinel_core.documents.inspection import InspectionOrder
+from sentinel_core.documents.model import ModelParts
+from sentinel_core.documents.replay import draw
+from sentinel_core.errors import ConsentError
 from sentinel_core.logs.prompt import Run
 from sentinel_testbed import shipped
 from tests.models.samples import write_lora
 from tests.support import pipelines
 from tests.support.inspection import InspectionWorld
+from tests.support.reports import BASELINE, MODEL, REPLAYED, TARGET, Notary, sample
 from tests.support.testbed import CALIBRATION, OTHERS
 
 PROMPTS = OTHERS[:4]
@@ -129,6 +135,25 @@ def test_the_counts_do_not_tell_how_many_requests_were_flagged(world, monkeypatc
     )
     found = replayed(world, report, samples=1)
     assert (found.drawn, found.matched, found.checks, found.escape_chance_single) == (1, 1, 2, 0.75)
+
+
+def test_an_audit_of_traffic_is_replayed_by_its_confirmation(world):
+    verified = world.auditor.verify(world.audit_calls({"prompt": PROMPTS[0]}))
+    with pytest.raises(ConsentError, match="confirmation's report"):
+        world.replay(verified.earlier.save(world.folder))
+    assert world.inspection_wire.sent == []
+
+
+def test_samples_of_another_checkpoint_keep_a_replay_from_being_clean(tmp_path):
+    notary = Notary(tmp_path)
+    request = notary.traffic(
+        targets=(TARGET, msgspec.structs.replace(TARGET, model=ModelParts(BASELINE)))
+    )
+    _, found = notary.audit(request, [sample(), sample(number=1, target=1)])
+    drawn = draw(notary.inspection(replays=found).inspection, MODEL, request, found.audit)
+    assert ([each.position for each in drawn.samples.values()], drawn.other_models) == ([0], 1)
+    matched = msgspec.structs.replace(REPLAYED, matched=4, mismatched=0, other_models=1)
+    assert conclude(None, matched).reason == "replay_partial"
 
 
 def test_traffic_of_several_adapters_is_replayed_with_their_calibrations(tmp_path):

@@ -205,8 +205,9 @@ def test_a_withheld_log_is_not_clean(world):
 def test_a_prompt_that_was_too_long_to_log_frames_nobody(world):
     world.call = SAMPLING
     report = world.audit_calls({"prompt": "a red\x1cboot" + " " * 70_000})
-    replayed = world.replay(report).verified.inspection.replayed
-    assert (replayed.mismatched, replayed.unchecked) == (0, 1)
+    inspection = world.replay(report).verified.inspection
+    assert (inspection.verdict, inspection.reason) == ("incomplete", "replay_partial")
+    assert (inspection.replayed.unchecked, inspection.replayed.unreplayable) == (1, 1)
 
 
 def test_an_embedding_where_no_encoder_is_pinned_is_a_mismatch(tmp_path, pipe, monkeypatch):
