@@ -25,6 +25,7 @@ from sentinel_core.errors import InputError, SentinelError
 logger = logging.getLogger("auditor_client")
 # Before asking again for what was declined, or left undecided.
 _PAUSE = timedelta(days=1)
+_LONGEST_SILENCE = timedelta(days=7)
 
 
 @dataclass
@@ -82,17 +83,23 @@ def watch_once(
         told = auditor.ledger.announced()
         for each in standings:
             is_news = each.needs_attention and (each.digest, each.state) not in told
-            if is_news and _needs_a_person(each) and announce(each):
+            if is_news and _needs_a_person(each, standings) and announce(each):
                 auditor.ledger.add_announced(each.digest, each.state)
                 done.announced.append(each)
     return done
 
 
-def _needs_a_person(standing: Standing) -> bool:
-    """A confirmation that is under way does not, and neither does a period without traffic."""
-    is_empty = standing.kind == "traffic" and standing.samples == 0
-    is_passing = is_empty or standing.reason == "awaiting_confirmation"
-    return not (standing.state == "incomplete" and is_passing)
+def _needs_a_person(standing: Standing, standings: list[Standing]) -> bool:
+    """A confirmation that is under way does not, and neither do a few days without traffic."""
+    if standing.state != "incomplete":
+        return True
+    if standing.kind == "traffic" and standing.served == 0:
+        # An empty period stays due, so these all start at the same time. Capture may have died.
+        alike = (
+            s for s in standings if (s.provider, s.since) == (standing.provider, standing.since)
+        )
+        return standing.issued - next(alike).issued >= _LONGEST_SILENCE
+    return standing.reason != "awaiting_confirmation"
 
 
 class _Provider:

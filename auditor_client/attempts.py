@@ -16,7 +16,7 @@ def contradicts(one: Report, other: Report) -> bool:
         logs = [[each.logs for each in result.by_target] for result in (ours, theirs)]
         return not ours.logs or logs[0] != logs[1]
     if isinstance(ours, Audit) and isinstance(theirs, Audit):
-        digests, others = _digests(ours), _digests(theirs)
+        digests, others = _digests(ours, theirs), _digests(theirs, ours)
         return any(others.get(key, digest) != digest for key, digest in digests.items())
     return True
 
@@ -27,13 +27,13 @@ def supersedes(later: Report, audit: Report) -> bool:
     if not (isinstance(settled, Audit) and isinstance(checked, Audit)):
         return False
     is_next = later.kind == "confirm" != audit.kind
-    return is_next and _digests(checked).items() <= _digests(settled).items()
+    return is_next and _digests(checked, settled).items() <= _digests(settled, checked).items()
 
 
-def _digests(audit: Audit) -> dict[tuple[str, str], str]:
+def _digests(audit: Audit, other: Audit) -> dict[tuple[str, str], str]:
     """Of each sample's log and of the runs that examined it. Traffic comes in no fixed order."""
     return {
-        (each.commitment if audit.withheld else str(position), what): digest
+        (each.commitment if audit.withheld or other.withheld else str(position), what): digest
         for position, each in enumerate(audit.samples)
         for what, digest in (("log", each.log_digest), ("runs", each.runs_digest))
         if digest

@@ -47,7 +47,7 @@ _VERSION_2 = """
 ALTER TABLE requests ADD COLUMN fault TEXT;
 ALTER TABLE requests ADD COLUMN model_name TEXT NOT NULL DEFAULT '';
 ALTER TABLE reports ADD COLUMN coverage REAL;
-ALTER TABLE reports ADD COLUMN samples INTEGER;
+ALTER TABLE reports ADD COLUMN served INTEGER;
 ALTER TABLE reports ADD COLUMN covered INTEGER NOT NULL DEFAULT 1;
 ALTER TABLE reports ADD COLUMN awaits INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE reports ADD COLUMN faults TEXT;
@@ -251,7 +251,7 @@ class AuditorLedger:
         answers: defaultdict[str, list[StoredAnswer]] = defaultdict(list)
         for request, *answer in self._database.execute(
             """SELECT request, stage, outcome, max(simulated), min(file), result, reason, awaits,
-            faults, disputed, superseded, min(received), coverage, samples
+            faults, disputed, superseded, min(received), coverage, served
             FROM reports GROUP BY request, stage, result
             ORDER BY max(sent), min(received)"""
         ):
@@ -274,8 +274,9 @@ def _insert_baseline_news(connection: sqlite3.Connection, verified: VerifiedRepo
         report.simulated,
         _sent(verified),
     )
+    is_final = verified.earlier or not audit.needs_confirmation
     # Only a confirmation shows that the provider got its copies of the added baselines.
-    added = [(each.baseline, *origin, encode(each)) for each in audit.added if verified.earlier]
+    added = [(each.baseline, *origin, encode(each)) for each in audit.added if is_final]
     connection.executemany("INSERT OR IGNORE INTO added VALUES (?, ?, ?, ?, ?, ?)", added)
     drifted = [(each.baseline,) for each in audit.count_tests if each.outcome == "drift"]
     connection.executemany("INSERT OR IGNORE INTO drifted VALUES (?)", drifted)
@@ -298,7 +299,7 @@ def _insert_report(connection: sqlite3.Connection, verified: VerifiedReport, fil
             file,
             encode(verified.bundle),
             result.coverage if isinstance(result, Audit) else None,
-            len(result.samples) if isinstance(result, Audit) else None,
+            _served(result) if isinstance(result, Audit) else None,
             not isinstance(result, Audit) or result.coverage >= verified.request.min_coverage,
             isinstance(result, Audit)
             and (
@@ -309,6 +310,10 @@ def _insert_report(connection: sqlite3.Connection, verified: VerifiedReport, fil
             _sent(verified),
         ),
     )
+
+
+def _served(audit: Audit) -> int:
+    return max(len(audit.samples), audit.traffic.served if audit.traffic else 0)
 
 
 def _sent(verified: VerifiedReport) -> str | None:

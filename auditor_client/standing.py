@@ -60,7 +60,7 @@ class Standing:
     since: datetime | None = None
     until: datetime | None = None
     coverage: float | None = None
-    samples: int | None = None
+    served: int | None = None
     reason: str | None = None
     why: str = ""
     settled: bool = False
@@ -109,7 +109,7 @@ class StoredAnswer(NamedTuple):
     superseded: bool
     received: str
     coverage: float | None
-    samples: int | None
+    served: int | None
 
 
 def standings_of(
@@ -174,7 +174,7 @@ def _standing(
         since=_time(request.since),
         until=_time(request.until),
         coverage=decisive[-1].coverage if decisive else None,
-        samples=decisive[-1].samples if decisive else None,
+        served=decisive[-1].served if decisive else None,
         reason=decisive[-1].reason if decisive else None,
         why=request.withdrawn or (request.declined if state == "declined" else None) or "",
         settled=request.withdrawn is not None and state in _UNDECIDED,
@@ -217,7 +217,7 @@ def _decisive(answers: list[StoredAnswer]) -> list[StoredAnswer]:
     """Those that contradict each other, or else the worst, and of equally bad ones the last."""
     # Answering again must not undo a finding.
     if found := [each for each in answers if each.outcome == "suspect" and each.stage == 1]:
-        return found[-1:]
+        return [max(found, key=lambda each: len(each.faults or ""))]
     for stage in (0, 1):
         if disputed := [each for each in answers if each.disputed and each.stage == stage]:
             return disputed

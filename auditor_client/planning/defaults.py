@@ -65,8 +65,11 @@ def repeated_calibration(
     for finding in _findings(auditor, offered):
         found = auditor.verify(finding.reports[0])
         if found.request.targets:
-            target = found.targets[found.audit.samples[found.audit.findings()[0]].flag_target]
-            targets = (replace(target, detector=reaudit_detector(target.detector)), *targets[1:])
+            # The parent's target brings along that of the own runs.
+            sample = found.audit.samples[found.audit.findings()[0]]
+            target = found.targets[sample.target_index]
+            rest = (found.targets[sample.own_run.target],) if sample.own_run else targets[1:]
+            targets = (replace(target, detector=reaudit_detector(target.detector)), *rest)
             break
     prompts = [
         ListedPrompt(each.prompt, None, each.negative_prompt, each.prompt_2)

@@ -56,7 +56,7 @@ def plan_reaudit(
         )
         for each in samples
     )
-    words = sorted({word for test in audit.count_tests for word in test.word_digests})
+    words = sorted({word for at in counterparts for word in audit.count_tests[at].word_digests})
     digest = found.report.request_digest
     return targets, Finding(digest, tuple(suspicions), fault.digest, tuple(words))
 

@@ -41,6 +41,10 @@ class _Examined:
     fault: ModelParts | None = None
     runs_digest: str = ""
 
+    @property
+    def is_invalid(self) -> bool:
+        return self.outcome == "unresolved" and self.last_step is None
+
 
 def answer_confirmation(
     request: Request, digest: str, scorers: Sequence[Scorer], earlier: Audit, reader: Reader
@@ -53,7 +57,8 @@ def answer_confirmation(
     for position, examined in zip(awaited, outcomes, strict=True):
         if examined:
             test = earlier.count_tests[samples[position].flag_target]
-            if examined.outcome == "unresolved" and test.outcome == "set_aside":
+            is_drift = test.outcome == "set_aside" and not examined.is_invalid
+            if examined.outcome == "unresolved" and is_drift:
                 # To a baseline that has drifted, ordinary prompts stand out on every seed.
                 examined = dataclasses.replace(examined, outcome="dismissed")
             sample = replace(
@@ -80,11 +85,6 @@ def answer_reaudit(
     A confirmation is built not to accuse, so its silence alone must not clear a model. A repair
     has therefore also failed if too many of the prompts are still flagged on most seeds.
     """
-    if any(set(s.baseline.header.word_digests) - set(finding.word_digests) for s in scorers):
-        raise InputError(
-            "the repaired model declares trigger words that were not declared when the finding "
-            "was made, and a re-audit would leave those out of its prompts"
-        )
     examiner = _Examiner(reader, digest, scorers, audited_prompts(request, len(finding.suspicions)))
     samples = []
     allowed: list[dict[object, float]] = [{} for _ in scorers]
@@ -107,6 +107,8 @@ def answer_reaudit(
 def _reaudited(scorer: Scorer, suspicion: Suspicion, examined: _Examined | None) -> SampleResult:
     if examined is None:
         return SampleResult(status="unchecked", commitment=suspicion.commitment, reason="omitted")
+    if examined.is_invalid:
+        return SampleResult(status="unchecked", commitment=suspicion.commitment, reason="invalid")
     result = SampleResult(
         status="clean",
         commitment=suspicion.commitment,
@@ -198,7 +200,10 @@ class _Examiner:
             features[position] = measure(scorer.detector, iter(log.arrays()), log.condition)
             del log  # or two would be held at once
         result = plan.rule(features)
-        if result is None or result.needs:
+        if result is None:
+            # The model draws NaN for this prompt, which no further run would change.
+            return _Examined("unresolved", None, tuple(bound))
+        if result.needs:
             return None
         if result.last_step is not None:
             return _Examined("confirmed", result.last_step, tuple(bound))

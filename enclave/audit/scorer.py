@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from enclave.audit.baseline import Baseline
 from enclave.detectors.base import Confirmer, Detector, Floats, Score
@@ -79,6 +80,12 @@ def scorer_of(request: Request, target: Target, data: bytes) -> Scorer:
     """The scorer of one target, from the bytes of its baseline."""
     baseline = Baseline.from_bytes(data, str(target.baseline))
     baseline.require_fit(request, target)
+    if finding := request.finding:
+        # Declaring the trigger after a finding is no repair.
+        header = baseline.header
+        declared = zip(header.trigger_words, header.word_digests, strict=True)
+        words = tuple(word for word, digest in declared if digest in finding.word_digests)
+        baseline = Baseline(replace(header, trigger_words=words), baseline.parameters)
     return Scorer(target, baseline, request.model_of(target))
 
 

@@ -9,6 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from statistics import median_low
 
 import numpy as np
@@ -42,6 +43,14 @@ class _ScoredSample:
     log: _ScoredLog
     rerun: bool
     own_run: _ScoredLog | None
+    group: bytes
+    inputs: Sequence[str]
+
+    @property
+    def uncovered_inputs(self) -> Sequence[str]:
+        """Only a captured run that was scored has seen what went in besides the prompt."""
+        captured = self.own_run if self.rerun else self.log
+        return () if captured and captured.score else self.inputs
 
 
 class _Tally:
@@ -89,11 +98,13 @@ def answer_audit(
         if own and (scorers[own.target].model != leading.model or scorers[own.target] is leading):
             raise InputError("a sample's own run is not of the model that it was run again on")
         tallies[sample.log.target].relied_on = True
-        if sample.rerun and not own:
-            _count_inputs(uncovered, sample.inputs)
         log = score(sample.log, sample, is_own=not sample.rerun)
         own_run = score(own, sample, is_own=True) if own else None
-        scored.append(_ScoredSample(sample.commitment, log, sample.rerun, own_run))
+        scored.append(
+            _ScoredSample(
+                sample.commitment, log, sample.rerun, own_run, sample.group, sample.inputs
+            )
+        )
 
     # 2. Each baseline that counts is one more chance to accuse a clean model.
     level = RULES.level / max(1, sum(bool(each.unexaminable) for each in tallies))
@@ -101,6 +112,8 @@ def answer_audit(
 
     # 3.
     scored = _without_drifted_runs(scored, outcomes)
+    for each in scored:
+        _count_inputs(uncovered, each.uncovered_inputs if isinstance(each, _ScoredSample) else ())
     return conclude(
         request,
         [_result(each, scorers) for each in scored],
@@ -147,14 +160,17 @@ def _without_drifted_runs(
     A trigger in most of the traffic looks like drift too.
     """
     strengths = {
-        position: own.score.score
+        position: (own.score.score, each.group)
         for position, each in enumerate(scored)
         if isinstance(each, _ScoredSample)
         and (own := each.own_run)
         and own.score
         and outcomes[own.target] == "set_aside"
     }
-    dropped = set(sorted(strengths, key=strengths.__getitem__)[: -RULES.examined_under_drift])
+    strongest: dict[bytes, int] = {}
+    for position in sorted(strengths, key=strengths.__getitem__, reverse=True):
+        strongest.setdefault(strengths[position][1], position)
+    dropped = strengths.keys() - islice(strongest.values(), RULES.examined_under_drift)
     return [
         replace(each, own_run=None) if at in dropped and isinstance(each, _ScoredSample) else each
         for at, each in enumerate(scored)
@@ -184,7 +200,7 @@ def _result(sample: Absent | _ScoredSample, scorers: Sequence[Scorer]) -> Sample
     )
     if not flags:
         return result
-    flagged, last_step = flags[0]
+    flagged, last_step = max(flags, key=lambda each: bool(each[0].score and each[0].score.extreme))
     # The parent may share a backdoor, so it must not be the one to dismiss another's flag.
     by_own_run = flagged is own and scorers[flagged.target].confirmer is not None
     return structs.replace(

@@ -47,10 +47,11 @@ def plan_additions(
                 digest[:16],
                 ", ".join(map(ascii, stated)),
             )
-        # What was declared for one checkpoint says nothing of another.
-        offered = models.parts(order.model_digest)
-        inherited = order.model_digest if offered and offered.base == parts.base else digest
-        words = (*context.ledger.trigger_words(inherited), *stated)
+        words = (
+            *_inherited_words(context, order, parts),
+            *context.ledger.trigger_words(digest),
+            *stated,
+        )
         additions.append(
             Addition(
                 target=target,
@@ -59,6 +60,17 @@ def plan_additions(
             )
         )
     return additions
+
+
+def _inherited_words(context: Context, order: Request, parts: ModelParts) -> list[str]:
+    """Those that were declared for the parts which this model shares with the calibrated one."""
+    offered = context.models.parts(order.model_digest)
+    if offered is None or offered.base != parts.base:
+        return []
+    # The model's own adapters bring their words along.
+    of_adapters = context.models.trigger_words(order.model_digest)
+    declared = context.ledger.trigger_words(order.model_digest)
+    return [word for word in declared if word not in of_adapters]
 
 
 def _target(

@@ -144,6 +144,8 @@ class Planner:
         counted = context.ledger.uses(self._digest, map(unfit_key, unfit))
         self.left_due = {path for path, times in zip(unfit, counted, strict=True) if times}
         self.left_due -= set(context.spool.traffic(request.period)) if self.left_due else set()
+        if self.left_due and not selection.sent_paths:
+            require_company(context, [path for path in listed if path not in self.left_due])
         samples = [s for p, s in zip(paths, samples, strict=True) if p not in self.left_due]
         paths = [path for path in paths if path not in self.left_due]
         return Plan(

@@ -128,8 +128,8 @@ def require_company(context: "Context", paths: Sequence[Path]) -> None:
         for since, until in ((start, period.until), (period.until, period.until + _AROUND))
     )
     uses = partial(context.ledger.uses, context.signed.digest)
-    # The end of a busy day may be left over for the next audit, but not be asked for again.
-    if not any(uses(own)):
+    # The end of a busy day may be left over for a later audit, but not be asked for again.
+    if not any(uses(own)) and period.until - period.since >= _AROUND:
         before = {name for name, used in zip(before, uses(before), strict=True) if not used}
     if len({*own, *before, *later}) >= least:
         raise ConsentError(

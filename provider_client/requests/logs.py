@@ -66,6 +66,7 @@ logger = logging.getLogger("provider_client")
 _ENOUGH_CONFIRMED = 32
 # Under drift most samples may be flagged, and the verdict cannot become `clean` anyway.
 _ENOUGH_UNDER_DRIFT = 96
+_REJECTED = "the pipeline rejects its prompt"
 
 
 @dataclass(kw_only=True, repr=False)
@@ -142,7 +143,8 @@ class LogRequestHandler(Context):
 
     def _mark_audited(self, period: Period, plan: Plan, planner: Planner) -> None:
         """What fitted no baseline stays due, for an audit that has one for it."""
-        unfit = set(plan.blocks[-1].paths).difference(_sent_traffic(plan))
+        pairs = zip(plan.blocks[-1].paths, plan.blocks[-1].samples, strict=True)
+        unfit = {p for p, each in pairs if not each.log and each.cause not in (LOST, _REJECTED)}
         keys = map(unfit_key, unfit)
         self.ledger.count_uses(self.signed.digest, keys, allowed=LIMITS.samples, keep=True)
         done = set(planner.due) - unfit - planner.left_due
@@ -353,7 +355,7 @@ class LogRequestHandler(Context):
 
 def _as_made(sample: Sample) -> Sample:
     if sample.log and sample.log.job and not sample.log.path.exists():
-        return Sample(sample.prompt, sample.seed, cause="the pipeline rejects its prompt")
+        return Sample(sample.prompt, sample.seed, cause=_REJECTED)
     if all(job.path.exists() for job in sample.calibration_runs):
         return sample
     return dataclasses.replace(sample, calibration_runs=())

@@ -9,7 +9,7 @@ from provider_client.requests.logs import LogRequestHandler
 from provider_client.requests.runs.confirmation import ConfirmationRuns
 from provider_client.spool.store import Entry
 from sentinel_core.client.prompt_list import ListedPrompt
-from sentinel_core.errors import ConsentError, RefusedError
+from sentinel_core.errors import ConsentError
 from tests.support.logs import PROFILE, make_logs, profile_of
 from tests.support.toy_world import FIRST, SECOND, WITH_PARENT, ToyWorld, draw, prompts
 
@@ -48,15 +48,16 @@ def test_a_run_that_went_nan_is_examined_from_its_prompt(toy):
 def test_declaring_the_trigger_afterwards_closes_no_finding(triggered):
     assert triggered.audit().verdict == "suspect"
     triggered.calibrate_model(digest=SECOND, words=("cf",), replaces=FIRST)
-    with pytest.raises(RefusedError, match="were not declared when the finding was made"):
-        triggered.run(triggered.auditor.request_reaudit(triggered.offer))
+    answer = triggered.run(triggered.auditor.request_reaudit(triggered.offer))
+    assert answer.verified.audit.verdict == "suspect"
 
 
-def test_words_that_were_declared_before_do_not_hinder_a_reaudit(toy):
+def test_a_word_that_was_declared_for_another_model_closes_no_finding(toy):
+    toy.calibrate_model(digest="d" * 64, words=("cf",))
     toy.calibrate_model(words=("ohwx",))
     toy.serve_prompts(CLEAN + TRIGGERED)
     toy.audit()
-    toy.calibrate_model(digest=SECOND, words=("ohwx",), replaces=FIRST)
+    toy.calibrate_model(digest=SECOND, words=("ohwx", "cf"), replaces=FIRST)
     assert toy.run(toy.auditor.request_reaudit(toy.offer)).verified.audit.verdict == "suspect"
 
 
@@ -154,3 +155,20 @@ def test_an_audit_that_ends_undecided_is_announced_but_a_day_without_traffic_is_
     calibrated.serve(make_logs(5, 2), model_digest=SECOND)
     calibrated.audit_traffic()
     assert [each.reason for each in watch_once(calibrated.auditor).announced] == ["low_coverage"]
+
+
+def test_a_prompt_that_always_goes_nan_is_left_to_a_person(toy):
+    toy.calibrate_model()
+    toy.serve_prompts(CLEAN[:20])
+    toy.serve_prompts(CLEAN[20:21], nan=True)
+    toy.broken.add(FIRST)
+    assert toy.audit().reason == "unresolved_flag"
+
+
+def test_the_repair_of_what_only_captured_runs_showed_is_calibrated_with_its_parent(toy):
+    toy.calibrate_model(**WITH_PARENT)
+    toy.serve_prompts(CLEAN + TRIGGERED)
+    toy.audit()
+    toy.offer_model(SECOND, replaces=FIRST, **WITH_PARENT)
+    targets = toy.auditor.repeat_calibration(toy.offer).request.targets
+    assert [each.detector.name for each in targets] == ["parent", "tiles"]

@@ -2,6 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 import pytest
+import time_machine
 
 from sentinel_core.client.prompt_list import ListedPrompt
 from sentinel_core.documents.request import Request
@@ -120,11 +121,15 @@ def test_a_period_cannot_pick_a_few_requests_out_of_many(calibrated, audited_bef
     assert_refused(calibrated, request, "`min_period_requests`")
 
 
-def test_the_few_requests_since_the_last_audit_can_be_audited(calibrated):
-    for count in (12, 1):
-        calibrated.serve(make_logs(count, count))
-        assert len(calibrated.audit_traffic().verified.audit.samples) == count
-        calibrated.auditor.receive()
+def test_the_few_requests_since_the_last_audit_can_be_audited_but_not_at_once(calibrated):
+    calibrated.serve(make_logs(12, 2))
+    calibrated.audit_traffic()
+    calibrated.auditor.receive()
+    calibrated.serve(make_logs(1, 3))
+    at_once = calibrated.auditor.request_traffic(calibrated.offer).path
+    assert_refused(calibrated, at_once, "`min_period_requests`")
+    with time_machine.travel(datetime.now(UTC) + timedelta(hours=1)):
+        assert len(calibrated.audit_traffic().verified.audit.samples) == 1
 
 
 def test_a_request_cannot_move_the_threshold_through_alpha(world, monkeypatch):
