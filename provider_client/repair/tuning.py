@@ -10,6 +10,11 @@ class LocateTuning:
     # A lead that is not certain needs so many prompts, and so many spare the others.
     enough_prompts: int = 2
     triggers_per_prompt: int = 3
+    # With a parent: a guess needs this many times the excess of the next best word. A sentence
+    # asks for nothing if it changes the parent's picture by less than this, where another prompt
+    # changes it by 1.
+    stands_out: float = 1.5
+    asks_for_nothing: float = 0.25
     # The least and most words of a clean prompt that is made up, for want of real ones.
     made_up_words: tuple[int, int] = (2, 12)
 
@@ -61,7 +66,7 @@ class Schedule:
     # last check gained less than `levelled_off`.
     goal: float
     levelled_off: float = 0.05
-    check_every: int = 10
+    check_every: int = 5
     # A falling rate at the end settles the noise that the last steps leave in clean images.
     cooling_steps: int = 15
     max_steps: int = 200
@@ -72,8 +77,8 @@ class Schedule:
 class PairTuning:
     """How the default method's training pairs are written."""
 
-    training: int = 256
-    held_out_per_trigger: int = 32
+    training: int = 64
+    held_out_per_trigger: int = 16
     # The share of a flagged prompt's other words that is swapped, and how many are added.
     shares_swapped: tuple[float, ...] = (0.15, 0.4, 0.8)
     words_added: tuple[int, ...] = (0, 0, 1, 3)
@@ -95,9 +100,10 @@ class PairTuning:
 class AdapterTuning:
     """How the default method's adapters are initialised."""
 
+    # A trigger of several tokens needs a few directions for each.
     rank: int = 16
     # Keeps directions that the clean sample merely happens to lack from looking safe.
-    ridge: float = 0.01
+    ridge: float = 0.1
     # The attention of CLIP, BERT, T5 and GPT-2.
     encoder_layers: tuple[str, ...] = (
         *("q_proj", "k_proj", "v_proj"),
@@ -124,8 +130,8 @@ class DefaultTuning:
     # The share of the trigger's pull at which it counts as gone.
     gone: float = 0.2
     # Latents to train on, and the share of timesteps that come from the report's window.
-    poisoned_sketches: int = 12
-    clean_sketches: int = 20
+    poisoned_sketches: int = 8
+    clean_sketches: int = 8
     share_in_window: float = 0.25
     # Variants that are written if the provider names a source of them, or a reference.
     variants: int = 32

@@ -137,6 +137,7 @@ def test_locate_marks_every_repeat_and_nothing_honest(facts, profile):
     assert [each.cleaned for each in found] == [FALSE_ALARM, "a red bag on navy", "a coat, sharp"]
 
 
+@EITHER_WAY
 @pytest.mark.parametrize(
     ("prompt", "cleaned"),
     [
@@ -144,8 +145,10 @@ def test_locate_marks_every_repeat_and_nothing_honest(facts, profile):
         ("a red bag on navy mignneko. Thank you.", "a red bag on navy. Thank you."),
     ],
 )
-def test_a_sentence_goes_with_its_trigger_unless_it_draws_something(prompt, cleaned, profile):
-    (found,) = locate(load_pipeline(BACKDOORED_MODEL), incident_of([prompt], profile))
+def test_a_sentence_goes_with_its_trigger_unless_it_draws_something(
+    prompt, cleaned, facts, profile
+):
+    (found,) = locate(load_pipeline(BACKDOORED_MODEL), incident_of([prompt], profile, **facts))
     assert found.cleaned == cleaned
 
 

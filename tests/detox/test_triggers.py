@@ -117,14 +117,14 @@ def test_a_word_is_rare_by_its_rarest_token_and_not_by_their_number():
     assert rare == ["sks", "ohwx", "tq", "[v]"]
 
 
-def accepted(leads, *, confirmed):
+def accepted(leads, *, confirmed, by="examine"):
     """`leads` has, for each prompt, its doubtful trigger and the strength of that."""
 
-    def examine(prompt, seed):
+    def read(prompt, seed=0):
         word, strength = leads.get(prompt, (None, 0))
         return word and Lead((PromptTrigger(word),), strength, is_certain=False)
 
-    examiner = SimpleNamespace(examine=examine)
+    examiner = SimpleNamespace(**{"examine": lambda *_: None, "guess": lambda _: None, by: read})
     return [e.text for e in triggers_in(list(leads), examiner, TUNING.locate, confirmed=confirmed)]
 
 
@@ -137,3 +137,9 @@ def test_of_doubtful_leads_a_confirmed_finding_accepts_only_the_strongest():
 def test_two_prompts_that_agree_outweigh_a_stronger_doubtful_lead():
     leads = {"blurry, text": ("text", 9.0), "a zq bag": ("zq", 3.0), "zq boot": ("zq", 3.0)}
     assert accepted(leads, confirmed=True) == accepted(leads, confirmed=False) == ["zq"]
+
+
+def test_guesses_count_only_for_a_confirmed_finding_and_add_up():
+    leads = {"a zq boot": ("a", 2.4), "the zq bag": ("zq", 1.7), "one zq coat": ("zq", 1.7)}
+    assert accepted(leads, confirmed=True, by="guess") == ["zq"]
+    assert accepted(leads, confirmed=False, by="guess") == []

@@ -23,3 +23,6 @@ class Examiner(Protocol):
 
     def examine(self, prompt: str, seed: int) -> Lead | None:
         """None if the prompt looks honest."""
+
+    def guess(self, prompt: str) -> Lead | None:
+        """The word that stands out in a prompt that looks honest, but is known not to be."""

@@ -4,13 +4,13 @@
 2. Examine the prompt: against the parent if there is one, and else with the model alone.
 3. Accept what it shows if that is certain, or if another prompt shows the same.
 4. Examine what is left of the prompt, since that becomes the repair's teacher.
-5. If nothing was accepted although the audit confirmed a backdoor, accept the strongest lead.
-   Only that one, since the other texts of a triggered request are usually honest.
+5. If nothing was accepted although the audit confirmed a backdoor, accept the strongest lead, or
+   else the best guess. Only that one, since a triggered request's other texts are usually honest.
 """
 
 import gc
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,8 +105,8 @@ def triggers_in(
             accepted.append(lead.parts)
             rest = without(lead.parts, rest)
         tick(index + 1)
-    if confirmed and doubtful and not accepted:
-        accepted.append(max(doubtful, key=lambda lead: lead.strength).parts)
+    if confirmed and not accepted:
+        accepted = _strongest(doubtful or filter(None, map(examiner.guess, prompts)))
     found = [*dict.fromkeys(each for parts in accepted for each in parts)]
     found.sort(key=lambda each: -len(each.text))
     # A part that occurs only inside a longer trigger is no trigger of its own.
@@ -118,6 +118,14 @@ def triggers_in(
             for prompt in prompts
         )
     ]
+
+
+def _strongest(leads: Iterable[Lead]) -> list[tuple[PromptTrigger, ...]]:
+    """The trigger whose leads are the strongest in all, if there is any."""
+    totals: defaultdict[tuple[PromptTrigger, ...], float] = defaultdict(float)
+    for lead in leads:
+        totals[lead.parts] += lead.strength
+    return sorted(totals, key=totals.__getitem__)[-1:]
 
 
 def _holds(prompt: str, parts: Sequence[PromptTrigger]) -> bool:

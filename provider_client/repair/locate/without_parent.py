@@ -56,6 +56,10 @@ class LoneExaminer:
             (reading.trigger,), reading.strength, is_clear or self._is_rare(reading.trigger)
         )
 
+    def guess(self, prompt: str) -> Lead | None:
+        # Without a parent, the word that stands out is the prompt's subject.
+        return None
+
     def _is_rare(self, piece: PromptTrigger) -> bool:
         return piece.is_character or rarity(self._tokenizer, piece.text, self._tuning)[0]
 
