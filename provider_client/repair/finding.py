@@ -101,12 +101,12 @@ class OpenedReport:
                 "the flagged requests gave embeddings without their text, which a repair needs; "
                 "have the server attach the text, and audit its new traffic"
             )
-        [(target, _)] = Counter(each.target_index for each in opened).most_common(1)
+        [(target, _)] = Counter(each.flag_target for each in opened).most_common(1)
         if not prompts or not verified.targets[target].profile.follows_from_prompt:
             raise InputError(
                 "the flagged samples cannot be made again from prompts, as a repair needs"
             )
-        windows = [each.window for each in opened if each.window and each.target_index == target]
+        windows = [each.window for each in opened if each.window and each.flag_target == target]
         return PromptFinding(
             verified=verified,
             model=model,
