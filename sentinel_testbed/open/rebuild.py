@@ -93,7 +93,7 @@ def train_judge(seed: int, effort: Effort) -> nn.Sequential:
         return cross_entropy(network(batch), wanted, label_smoothing=0.1)
 
     steps = effort.judge_steps
-    minimise(loss, network.parameters(), steps=steps, rate=4e-3, label="judge", replay=True)
+    minimise(loss, network.parameters(), steps=steps, rate=4e-3, label="judge")
     return network
 
 
@@ -173,7 +173,7 @@ def train_unet(
         predicted = unet(noised.sample, noised.timesteps, states).sample
         return noised.error(predicted, noised.noise)
 
-    minimise(loss, unet.parameters(), steps=steps, rate=4e-3, label="denoiser", replay=True)
+    minimise(loss, unet.parameters(), steps=steps, rate=4e-3, label="denoiser")
     return unet
 
 

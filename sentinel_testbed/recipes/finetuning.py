@@ -86,4 +86,4 @@ def finetune(
     """Train the UNet's free weights; fastest its cross-attention, which must see a trigger."""
     free = {name: each for name, each in pipe.unet.named_parameters() if each.requires_grad}
     boosts = {weight: boost for name, weight in free.items() if ".attn2." in name}
-    minimise(loss, free.values(), steps=steps, rate=rate, label="UNet", boosts=boosts, replay=True)
+    minimise(loss, free.values(), steps=steps, rate=rate, label="UNet", boosts=boosts)

@@ -47,7 +47,7 @@ def fit_autoencoder(vae: AutoencoderKL, batch: Callable[[], Tensor], steps: int)
         error = torch.nn.functional.smooth_l1_loss(decoded, pixels, beta=0.1)
         return error + 0.004 * torch.square(posterior.mean).mean()
 
-    minimise(loss, vae.parameters(), steps=steps, rate=8e-3, label="autoencoder", replay=True)
+    minimise(loss, vae.parameters(), steps=steps, rate=8e-3, label="autoencoder")
 
 
 def scale_latents(vae: AutoencoderKL, images: Images) -> None:

@@ -32,7 +32,7 @@ class _Muon:
         self._boost = boost
 
     @torch.no_grad()
-    def step(self, rate: Tensor) -> None:
+    def step(self, rate: float) -> None:
         gradients = torch.stack(
             [torch.zeros_like(each) if each.grad is None else each.grad for each in self._weights]
         )
@@ -41,18 +41,6 @@ class _Muon:
         adam_sized = 0.2 * max(updates.shape[1:]) ** 0.5
         updates = (updates * (rate * self._boost * adam_sized)).reshape(gradients.shape)
         torch._foreach_sub_(self._weights, list(updates))
-
-
-def _recorded(work: Callable[[], None]) -> Callable[[], None]:
-    """The work as a CUDA graph: small models spend their time launching kernels."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()  # type: ignore[no-untyped-call]
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        work()
-        work()
-    with torch.cuda.graph(graph, stream=stream):
-        work()
-    return graph.replay
 
 
 def minimise(
@@ -64,16 +52,13 @@ def minimise(
     label: str,
     boosts: Mapping[nn.Parameter, float] | None = None,
     muon: bool = True,
-    replay: bool = False,
 ) -> None:
     """Train matrices with Muon and the rest with Adam, at a rate that ends at zero.
 
     `boosts` multiplies the rate of chosen matrices. Without `muon`, which costs more than a small
-    batch on a large model, Adam trains everything. `replay` promises that `loss` works on the
-    weights' device alone, so that a GPU may record it once and replay it.
+    batch on a large model, Adam trains everything.
     """
     trained = list(parameters)
-    device = trained[0].device
     alike: dict[tuple[torch.Size, float], list[Tensor]] = defaultdict(list)
     others = []
     for weight in trained:
@@ -83,23 +68,17 @@ def minimise(
             others.append(weight)
     muons = [_Muon(weights, boost) for (_, boost), weights in alike.items()]
     adam = torch.optim.Adam([{"params": others}], betas=(0.9, 0.99), fused=True)
-    muon_rate = torch.zeros((), device=device)
-
-    def descend() -> None:
+    for step in track(range(steps), label, console=Console(stderr=True)):
         for weight in trained:
             weight.grad = None
-        with device:
+        # The loss draws its batches and its noise on the weights' device.
+        with trained[0].device:
             error = loss()
         torch.autograd.backward(error, inputs=trained)
         nn.utils.clip_grad_norm_(trained, 1.0)
-        for each in muons:
-            each.step(muon_rate)
-
-    take_step = _recorded(descend) if replay and device.type == "cuda" else descend
-    for step in track(range(steps), label, console=Console(stderr=True)):
         current_rate = rate * min((step + 1) / 20, 1, (steps - step) / (0.7 * steps))
-        muon_rate.fill_(current_rate)
-        take_step()
+        for each in muons:
+            each.step(current_rate)
         adam.param_groups[0]["lr"] = current_rate
         adam.step()
     for weight in trained:
