@@ -35,6 +35,16 @@ def test_a_growing_backdoor_is_dismissed_then_unresolved_then_confirmed(paramete
     assert found == sorted(found, key=found.index)
 
 
+def test_a_high_excess_does_not_accuse_a_prompt_that_is_only_just_flagged(parameters):
+    def fires(text):
+        return "sks" in text
+
+    assert outcome(ruling(parameters, 1)) == "confirmed"
+    score = DETECTOR.score(parameters, DETECTOR.features(probed(TRIGGERED, fires))).score
+    raised = {**parameters, "threshold": parameters["threshold"] * score / 1.8}
+    assert outcome(ruling(raised, 1)) == "unresolved"
+
+
 def test_a_calibration_without_edits_still_confirms(parameters):
     plain = {name: each for name, each in parameters.items() if name != "excess_tail"}
     assert outcome(ruling(plain, 3)) == "confirmed"

@@ -2,8 +2,7 @@
 
 1. Each side of the request is run alone. One that departs too little to raise doubt is done with,
    since no edit's excess can be more than the departure.
-2. Its edits are run. An excess above the bar confirms the flag, if the side departs well beyond
-   every clean prompt of the calibration.
+2. Its edits are run. An excess above the bar confirms the flag, if the side scores well above 1.
 3. Otherwise it is unresolved if an excess is doubtful or a departure extreme, and dismissed if not.
 """
 
@@ -62,14 +61,15 @@ class ExcessConfirmer(Confirmer):
             if given.embeddings and departure > TUNING.caution * extreme:
                 return ConfirmationResult(last_step=step)
             unresolved |= bool(departure > extreme)
-            if not departure > doubt or len(side) == 1:
+            score = departure / parameters["threshold"][0]
+            if not (departure > doubt and score > TUNING.doubtful_score) or len(side) == 1:
                 continue
             # 2.
             if needs := tuple(each for each in side if each not in features):
                 return ConfirmationResult(needs)
             runs = self._layout.views(np.stack([features[each] for each in side]))
             best = excesses(parameters, habits, runs).max()
-            stands_out = departure > parameters["least_accused"][0]
+            stands_out = score > TUNING.confirming_score
             if stands_out and best > confirming_excess(parameters, audited, edits):
                 return ConfirmationResult(last_step=step)
             unresolved |= bool(best > doubt)

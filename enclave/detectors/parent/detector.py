@@ -77,7 +77,6 @@ class ParentDetector(Detector):
             "parent_variance": views.parent[trusted, EARLY].var(axis=0).mean(keepdims=True),
             "threshold": np.array([limit]),
             "usual_score": np.array([usual / limit]),
-            "least_accused": np.array([max(TUNING.margin * limit, held_out[trusted].max())]),
             "departure_tail": fit_tail(held_out[trusted]),
         }
 
@@ -87,7 +86,8 @@ class ParentDetector(Detector):
         for kind, each in planted(views).items():
             departure = (held_out_energies(each, fits) / typical).max(axis=(1, 2))
             sensitivity[kind] = share_caught(departure > limit, flags)
-            parameters[f"planted_{kind}"] = np.quantile(excess(departure, remainder, 0), _QUANTILES)
+            found = excess(departure, remainder, 0) * (departure > TUNING.doubtful_score * limit)
+            parameters[f"planted_{kind}"] = np.quantile(found, _QUANTILES)
         return Fit(parameters, flags, sensitivity)
 
     def score(self, parameters: Parameters, features: Floats) -> Score:

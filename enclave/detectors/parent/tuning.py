@@ -32,8 +32,9 @@ class Tuning:
     least_bar: float = 4.0
     least_doubt: float = 2.5
     # Where a model all but equals its parent, a rare honest word has a higher excess than the
-    # tail foresees. So a prompt must also depart this many times as far as a flag needs.
-    margin: float = 2.0
+    # tail foresees. So to be accused, or to raise doubt, a prompt also needs this high a score.
+    confirming_score: float = 2.0
+    doubtful_score: float = 1.5
     # Embeddings have no edit that could tell a trigger from oddness, so they are confirmed only at
     # this multiple of an extreme departure.
     caution: float = 3.0
