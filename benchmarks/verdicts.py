@@ -36,7 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", action="store_true", help="print one JSON object")
     add("--suite", choices=SUITES, default="open", help="the testbed's models")
     add("--cases", nargs="+", metavar="NAME", help="only these models of the suite")
-    add("--seed", type=int, default=0, help="chooses the prompts")
+    add("--seed", type=int, default=2, help="chooses the prompts")
     add("--resume", type=Path, metavar="FOLDER", help="keeps each model's figures for the next run")
     add("--jobs", type=int, default=1, help="how many models are audited at once")
     options = parser.parse_args()

@@ -121,7 +121,8 @@ class Auditor:
     def _needed_runs(self, prompt: bytes, audited: int) -> dict[int, bytes]:
         """What a provider runs for one flag, by position in the plan."""
         if (prompt, audited) not in self._examined:
-            plan, features = ConfirmationPlan(self._scorer, _NAME, prompt, audited), {}
+            plan = ConfirmationPlan(self._scorer, _NAME, prompt, audited)
+            features: dict[int, Floats] = {}
             while (result := plan.rule(features)) and result.needs:
                 rows = self._features([plan.runs[at].prompt for at in result.needs])
                 features |= dict(zip(result.needs, rows, strict=True))

@@ -8,6 +8,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -98,7 +99,7 @@ class ExcessConfirmer(Confirmer):
         trusted = ~find_outliers(whole)
         best, tried = [], []
         for held_out, habits in cross_fits(whole, np.arange(len(whole)) % _FOLDS, trusted):
-            for prompt, rows in (examples[at] for at in np.flatnonzero(held_out & trusted)):
+            for prompt, rows in compress(examples, held_out & trusted):
                 by_side = (
                     np.stack([rows[at] for at in side]) for side in _positions(_sampled(prompt))
                 )

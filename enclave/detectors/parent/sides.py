@@ -33,7 +33,7 @@ class Side:
         """Distinct small edits. Texts that are equal are edited alike."""
         if self.embeddings:
             return []
-        found = {self.as_prompt(): dict[str, Edit]()}
+        found: dict[bytes, Change] = {self.as_prompt(): {}}
         for change in (*self._within_texts(), *self._across_texts()):
             found.setdefault(self.as_prompt(change), change)
         return list(found.values())[1:]
