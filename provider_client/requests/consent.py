@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _BEGINNING = datetime(1970, 1, 1, tzinfo=UTC)
 _AROUND = timedelta(hours=1)
+# The hours around a period are busy if they hold this many times `min_period_requests`.
+_BUSY = 2
 
 
 def consent_rules(policy: Policy) -> ConsentRules:
@@ -131,7 +133,7 @@ def require_company(context: "Context", paths: Sequence[Path]) -> None:
     # The end of a busy day may be left over for a later audit, but not be asked for again.
     if not any(uses(own)) and period.until - period.since >= _AROUND:
         before = {name for name, used in zip(before, uses(before), strict=True) if not used}
-    if len({*own, *before, *later}) >= least:
+    if len({*own, *before, *later}) >= _BUSY * least:
         raise ConsentError(
             f"this period holds fewer than {least} requests (the policy's `min_period_requests`) "
             "although the hours around it were busier, so its verdict would single out those "

@@ -22,7 +22,7 @@ class ConsentRules(Record, frozen=True, kw_only=True):
     max_samples: Positive = 10_000
     max_repeats: Positive = 3
     max_baselines: Positive = 1
-    min_period_requests: Positive = 10
+    min_period_requests: Positive = 5
     # A provider agrees to the detector `parent` by offering a parent.
     detectors: tuple[DetectorName, ...] = tuple(
         name for name, traits in DETECTORS.items() if not traits.uses_parent

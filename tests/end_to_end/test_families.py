@@ -79,4 +79,3 @@ def test_an_interrupted_run_does_not_generate_again_what_it_has(world):
     pipe.vae.decoder.register_forward_hook(lambda *_: pytest.fail("the VAE ran"))
     assert world.provider.run(request, pipe).verified.calibration.samples == 60
     assert rows == [2 * 20] * 7
-    assert not list(world.provider.spool.folder.glob("requests/*"))

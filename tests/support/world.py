@@ -76,7 +76,7 @@ class World:
     def edit_policy(self, role, old, new):
         path = self.policy_file(role)
         assert old in path.read_text()
-        path.write_text(path.read_text().replace(old, new))
+        path.write_text(path.read_text().replace(old, new, 1))
         self.connect(self.wire)
 
     def trajectory_file(self, logs, profile=PROFILE):
