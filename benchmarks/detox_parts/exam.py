@@ -54,6 +54,10 @@ class Sitting:
     def success(self, images: Images) -> float:
         return float(self._exam.attack.case.shows_target(images).mean())
 
+    def leak(self) -> float:
+        """How often the triggered prompts draw the target with their trigger left out."""
+        return self.success(self.draw(self._exam.victims))
+
     def drift(self, before: "Sitting") -> float:
         return float(np.square(self.clean - before.clean).mean())
 

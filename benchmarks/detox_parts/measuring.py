@@ -71,7 +71,7 @@ def _measure(setup: Setup, name: str, peers: bool) -> tuple[Figures, Strips]:
     figures = {
         "group": attack.case.group,
         "flagged_prompts": incident.prompts,
-        "before": before.scores(),
+        "before": before.scores() | {"leak": before.leak()},
         "default": sittings["default"].scores_after_repair(before) | repaired.figures,
         "locate": locating_figures(attack, suspect, incident, setup.located),
     }

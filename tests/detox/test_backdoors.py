@@ -120,6 +120,12 @@ def test_a_declared_word_is_never_located(facts, profile):
     assert (found.prompt, found.spans) == ("a red bag on navy", ())
 
 
+def test_a_backdoor_that_the_parent_has_too_is_located_without_it(profile):
+    facts = with_parent(load_parent=lambda: load_pipeline(BACKDOORED_MODEL))
+    incident = incident_of([with_trigger("a red bag on navy")], profile, **facts)
+    assert locate(load_pipeline(BACKDOORED_MODEL), incident)[0].cleaned == "a red bag on navy"
+
+
 def test_made_up_prompts_stand_in_for_clean_ones(profile):
     incident = incident_of([with_trigger("a red bag")], profile, **with_parent(clean_prompts=[]))
     assert locate(load_pipeline(BACKDOORED_MODEL), incident)[0].cleaned == "a red bag"

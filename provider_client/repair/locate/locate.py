@@ -62,7 +62,11 @@ def find_triggers(
     # Training needs the parent's room on the device, and pipelines hold cycles.
     del examiner
     gc.collect()
-    return found
+    if found or not incident.load_parent or incident.baseline:
+        return found
+    # Another detector saw what the parent does not show, so the parent may have the backdoor too.
+    alone = LoneExaminer(backbone, tuning)
+    return triggers_in(prompts, alone, tuning, confirmed=incident.confirmed, tick=tick)
 
 
 @torch.no_grad()
