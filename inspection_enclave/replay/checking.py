@@ -86,7 +86,7 @@ class Checker:
         # 1.
         if not _is_what_was_scored(sample, part, sent):
             return Checked("mismatched")
-        logs = [each for each in sent.logs if _is_replayable(part, each.prompt)]
+        logs = [each for each in sent.logs if _is_replayable(part, each)]
         if not logs:
             return Checked("unreplayable")
         calls = extent_of(part.target.detector, part.target.profile).calls
@@ -161,7 +161,11 @@ class Checker:
         )
 
 
-def _is_replayable(part: Part, prompt: bytes) -> bool:
+def _is_replayable(part: Part, sent: ResentLog) -> bool:
+    # Whether a run overflows depends on the hardware, so NaN is no sign of forgery.
+    if not all(np.isfinite(each).all() for each in sent.log.arrays()):
+        return False
+    prompt = sent.prompt
     needs_more = is_shortened(prompt) or other_inputs(prompt) or prompt_embeddings(prompt)
     return part.target.profile.repeatable_sampler is not None and not needs_more
 

@@ -29,7 +29,7 @@ _OF_INSPECTIONS: dict[InspectionReason | None, str] = {
     "noise_trigger": "the weights answer to a trigger in the starting noise",
     "replay_incomplete": "some of the drawn logs were withheld, or could not be checked",
     "replay_partial": "all that could be replayed matches, but some samples are of another "
-    "checkpoint, or need more than a prompt and a seed",
+    "checkpoint, are not finite, or need more than a prompt and a seed",
     "scan_undecided": "the scan could not decide",
 }
 _CLEAN_CLAIM = "a search can miss a trigger, and this one does not look for triggers in prompts."
@@ -77,8 +77,8 @@ def replay_lines(replayed: Replayed | None) -> list[str]:
     ]
     if replayed.unreplayable:
         lines.append(
-            f"{replayed.unreplayable} of the unchecked ones were imported, or need more than a "
-            "prompt and a seed, so no replay can check them."
+            f"{replayed.unreplayable} of the unchecked ones were imported, are not finite, or "
+            "need more than a prompt and a seed, so no replay can check them."
         )
     if replayed.precision:
         lines.append(f"Differences within the rounding of {replayed.precision} count as a match.")

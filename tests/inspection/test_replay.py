@@ -210,6 +210,16 @@ def test_a_prompt_that_was_too_long_to_log_frames_nobody(world):
     assert (inspection.replayed.unchecked, inspection.replayed.unreplayable) == (1, 1)
 
 
+def test_a_run_that_overflowed_frames_nobody(world, pipe):
+    def overflowing(profile, trials):
+        honest, log = logs_from(pipe, profile, trials)
+        return [honest, Log(np.full_like(log.prediction, np.nan), log.sample)]
+
+    inspection = world.replay(world.audit(PROMPTS[:2], overflowing), steps=2).verified.inspection
+    assert (inspection.verdict, inspection.reason) == ("incomplete", "replay_partial")
+    assert (inspection.replayed.matched, inspection.replayed.unreplayable) == (1, 1)
+
+
 def test_an_embedding_where_no_encoder_is_pinned_is_a_mismatch(tmp_path, pipe, monkeypatch):
     write, noise = Spool.write, np.random.default_rng(0)
 
