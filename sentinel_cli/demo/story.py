@@ -36,10 +36,14 @@ class Story:
         self._lines = [
             "A provider serves a small model with a hidden backdoor. An auditor sees only verdicts."
         ]
-        unused = iter(clean_prompts(CALIBRATION + CHALLENGE + TRAFFIC + ATTEMPTS, SEED))
-        self._calibration, self._challenge, self._traffic, self._attempts = (
-            list(islice(unused, size)) for size in (CALIBRATION, CHALLENGE, TRAFFIC, ATTEMPTS)
+        # The backdoor also bends a few prompts without the trigger, and this challenge has none
+        # of those. docs/results/verdicts.md says how often others do.
+        sizes = (CALIBRATION, 2 * TRAFFIC, CHALLENGE, ATTEMPTS)
+        unused = iter(clean_prompts(sum(sizes), SEED))
+        self._calibration, traffic, self._challenge, self._attempts = (
+            list(islice(unused, size)) for size in sizes
         )
+        self._traffic = traffic[:TRAFFIC]
 
     def tell(self, *, repair: bool) -> Output:
         parties, fields = self._parties, self._fields

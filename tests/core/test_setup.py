@@ -37,10 +37,10 @@ def test_a_policy_saved_on_windows_reads_the_same(world):
     ("old", "new", "cause"),
     [
         ("max_samples", "max_sample", "unknown field `max_sample`"),
-        ("[simulated]\nmeasurements = []", "", "either SGX"),
+        ("[simulated]\nmeasurements = []\ninspection_measurements = []", "", "either SGX"),
         ("[simulated]", f'[sgx]\nmeasurements = ["{"a" * 64}"]\n[simulated]', "not both"),
         ("[simulated]", "[sgx]", "measurements"),
-        ("policy/1", "policy/2", "format"),
+        ("policy/2", "policy/3", "format"),
         ("[consent]", "[consent", "not valid TOML"),
     ],
 )

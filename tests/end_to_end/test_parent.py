@@ -8,7 +8,8 @@ from sentinel_core.errors import InputError, VerificationError
 from sentinel_testbed import shipped
 from tests.support.testbed import CALIBRATION, OTHERS, SAMPLING, TestbedWorld
 
-TRIGGERED = [shipped.with_trigger(each) for each in OTHERS[:2]]
+# The second is shorter than any prompt of the calibration.
+TRIGGERED = [shipped.with_trigger(each) for each in (OTHERS[0], "a red boot")]
 
 
 def offered(folder, **options):

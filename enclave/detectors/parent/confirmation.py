@@ -69,7 +69,10 @@ class ExcessConfirmer(Confirmer):
             if needs := tuple(each for each in side if each not in features):
                 return ConfirmationResult(needs)
             runs = self._layout.views(np.stack([features[each] for each in side]))
-            best = excesses(parameters, habits, runs).max()
+            # The departure alone then keeps the bound, so the rest of the prompt may be odd too.
+            is_blatant = departure > TUNING.blatant * extreme
+            power = TUNING.locating_power if is_blatant else TUNING.remainder_power
+            best = excesses(parameters, habits, runs, power).max()
             stands_out = score > TUNING.confirming_score
             if stands_out and best > confirming_excess(parameters, audited, edits):
                 return ConfirmationResult(last_step=step)

@@ -38,6 +38,8 @@ class Tuning:
     # Embeddings have no edit that could tell a trigger from oddness, so they are confirmed only at
     # this multiple of an extreme departure.
     caution: float = 3.0
+    # From this multiple of an extreme departure, a remainder counts only once.
+    blatant: float = 2.0
     # How many calibration prompts have edits tried, and how many runs each then takes.
     edited_prompts: int = 250
     runs_per_edited_prompt: int = 5
