@@ -4,17 +4,13 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from enclave.audit import confirmation_plan
 from tests.end_to_end.test_repair_loop import Training
 
 
 @pytest.fixture
 def cleanup(monkeypatch):
-    """Seeds are fixed. A repair's training and a scan's search are left to their own tests."""
-    seed, draws = confirmation_plan.derived_seed, random.Random(0)
-    monkeypatch.setattr(
-        confirmation_plan, "derived_seed", lambda _, prompt, slot: seed("", prompt, slot)
-    )
+    """The auditor's seeds are fixed. Training and a scan's search are left to their own tests."""
+    draws = random.Random(0)
     monkeypatch.setattr(random, "SystemRandom", lambda: draws)
     monkeypatch.setattr("provider_client.repair.prompt.run.repair", Training())
     monkeypatch.setattr("inspection_enclave.scan.run.find", lambda *_: None)

@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 import pytest
 
 from enclave.audit import confirmation_plan
@@ -5,8 +7,8 @@ from sentinel_testbed import shipped
 from tests.support.testbed import OTHERS, TestbedWorld
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _repeatable_examinations():
+@contextmanager
+def repeatable_examinations():
     """Their seeds follow from the request's random id, which would make these tests a lottery."""
     seed = confirmation_plan.derived_seed
     with pytest.MonkeyPatch.context() as patch:
@@ -16,8 +18,16 @@ def _repeatable_examinations():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _repeatable():
+    """Not for a whole session: an enclave in a process of its own would derive other seeds."""
+    with repeatable_examinations():
+        yield
+
+
 @pytest.fixture(scope="session")
-def _served(tmp_path_factory, _repeatable_examinations):
+@repeatable_examinations()
+def _served(tmp_path_factory):
     world = TestbedWorld(tmp_path_factory.mktemp("served"))
     world.offer_model(shipped.BACKDOORED_MODEL)
     world.calibrate_offer()
@@ -33,6 +43,7 @@ def served(_served, tmp_path):
 
 
 @pytest.fixture(scope="session")
+@repeatable_examinations()
 def _found(_served, tmp_path_factory):
     world = _served.copy_to(tmp_path_factory.mktemp("found"))
     report = world.audit_traffic().path.relative_to(world.folder)

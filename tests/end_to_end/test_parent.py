@@ -6,6 +6,7 @@ from auditor_client import present
 from provider_client import digest_of_model
 from sentinel_core.errors import InputError, VerificationError
 from sentinel_testbed import shipped
+from tests.end_to_end.conftest import repeatable_examinations
 from tests.support.testbed import CALIBRATION, OTHERS, SAMPLING, TestbedWorld
 
 # The second is shorter than any prompt of the calibration.
@@ -20,6 +21,7 @@ def offered(folder, **options):
 
 
 @pytest.fixture(scope="module")
+@repeatable_examinations()
 def _compared(tmp_path_factory):
     world = offered(tmp_path_factory.mktemp("parent"))
     world.calibrate_offer(parent=digest_of_model(shipped.CLEAN_MODEL), short=True)

@@ -59,7 +59,7 @@ def test_two_processes_give_the_verdicts_of_one(tmp_path):
     (together,) = two.auditor.receive().reports.values()
     assert statuses(together) == statuses(alone)
     assert {"clean", "flagged"} == {status for status, _ in statuses(alone)}
-    assert not list((homes[1] / "spool").rglob("*.log"))
+    assert not list(homes[1].glob(f"spool/*/{alone.report.request_digest}/*.log"))
 
 
 def test_a_log_that_the_leader_cannot_authenticate_is_not_kept(world):

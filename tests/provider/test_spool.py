@@ -12,6 +12,7 @@ from provider_client.spool.store import Entry, Label
 from provider_client.spool.writer import SpoolWriter
 from sentinel_core.crypto.stream import Segment
 from sentinel_core.documents.identity import Identity
+from sentinel_core.documents.signing import Signed
 from sentinel_core.errors import DamagedFileError, InputError
 from sentinel_core.logs.log import Extent
 from tests.support.logs import PROFILE, make_logs, profile_of, prompts_of
@@ -54,7 +55,7 @@ def test_no_key_leaves_for_calls_that_the_request_does_not_need(world, extent):
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: flipped(data, 5000)])
 def test_a_damaged_log_of_a_challenge_is_made_again_and_not_left_out(calibrated, damage):
     request = calibrated.challenge()
-    path = next(calibrated.provider.spool.folder.glob("requests/*/3.log"))
+    path = calibrated.provider.spool.request_path(Signed.load(request).digest, 3)
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(DamagedFileError, match=r"3\.log is missing or damaged"):
         calibrated.provider.submit(request)

@@ -138,7 +138,8 @@ class Locator:
         found, moved = self.excesses(side.as_prompt(), cuts, TUNING.locating_power)
         if (found >= goal).any():
             # A backdoor for one subject also needs that subject's word, which must stay.
-            parts = (found >= goal) & ((moved < TUNING.victim_change) | (found == found.max()))
+            quiet = (found >= goal) & (moved < TUNING.victim_change)
+            parts = quiet if quiet.any() else found == found.max()
             return _without(side, set().union(*(candidates[at] for at in np.flatnonzero(parts))))
         places = [place for _, place in _units(side, strong[0])]
         if not places:
