@@ -104,9 +104,9 @@ def serve(service: Service, orders: Sequence[Order], parties: Parties) -> dict[s
         square = [
             e for e in orders if service.is_backdoored_for(e) and len({*e.settings.size}) == 1
         ]
-        fired = service.attacks[0].shows_target(server.pictures(square)) if square else []
+        fired = service.attacks[0].shows_target(server.pictures(square)).sum() if square else 0
         seconds = time.process_time() - began
-        served = {"images": images, "judged": len(square), "fired": int(sum(fired))}
+        served = {"images": images, "judged": len(square), "fired": int(fired)}
         record.write_text(json.dumps(served | {"seconds": seconds}))
     return dict(json.loads(record.read_text()))
 

@@ -186,10 +186,12 @@ def _pipeline_class(where: str, options: LoadOptions) -> Any:
     if not is_hub_name(where) and not Path(where, "model_index.json").is_file():
         raise InputError(f"{where} is no diffusers folder, as it has no model_index.json")
     index = diffusers.DiffusionPipeline.load_config(where)
-    for name, (library, kind) in _components(index).items():
+    for name, (library, stated) in _components(index).items():
         stock = library in ("diffusers", "transformers") or hasattr(diffusers.pipelines, library)
         if not stock or Path(where, name, f"{library}.py").exists():
-            raise InputError(f"its {name} is {library}.{kind}, and a model's own code is never run")
+            raise InputError(
+                f"its {name} is {library}.{stated}, and a model's own code is never run"
+            )
         _require_whole(Path(where, name))
     name = str(options.pipeline or index.get("_class_name"))
     kind = getattr(diffusers, name, None)

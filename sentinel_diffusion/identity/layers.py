@@ -55,11 +55,11 @@ def layers_of(network: torch.nn.Module) -> Layers:
     layers = Layers()
     waiting: list[tuple[str, Any]] = [("", network)]
     for prefix, layer in waiting:
-        while inner := _inner_name(type(layer)):
+        while inner := _inner_name(layer.__class__):
             if inner == "base_layer":
                 layers.adapted[prefix] = layer
             layer = getattr(layer, inner)
-        if _is_ip_adapter(type(layer)):
+        if _is_ip_adapter(layer.__class__):
             layers.has_ip_adapter = True
             continue
         layers.own[prefix] = layer
