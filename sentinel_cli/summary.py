@@ -80,8 +80,8 @@ def _calibration(verified: VerifiedReport) -> tuple[dict[str, Any], list[str]]:
     if result.trigger_words:
         lines.append(f"  The provider declared {result.trigger_words} trigger word(s).")
     fields = {name: msgspec.to_builtins(getattr(result, name)) for name in result.__struct_fields__}
-    for each in (fields, *fields["further"]):
-        each.pop("logs", None)
+    for shown in (fields, *fields["further"]):
+        shown.pop("logs", None)
     return fields | {"false_alarm_rate": result.false_alarms / result.held_out}, lines
 
 

@@ -207,7 +207,7 @@ class Policy(Record, frozen=True, kw_only=True):
             if card.name in names.values():
                 raise InputError(f"{path} already trusts another key under the name {card.name}")
             document = tomlkit.parse(read_text(path))
-            document[f"{card.role}s"].append({"name": card.name, "key": card.key})  # type: ignore[union-attr]
+            document[f"{card.role}s"].append({"name": card.name, "key": card.key})
             cls._parse(text := tomlkit.dumps(document), f"with that card, the policy {path}")
             write_atomically(path, [text.encode()])
         card.save(card_path(home, card.key))

@@ -40,7 +40,7 @@ def test_deep_nesting_is_refused(name, data, tmp_path):
 
 def test_a_count_beyond_any_float_is_refused(tmp_path):
     target = prepare("result", tmp_path)
-    (seed,) = [each for each in target.seeds if b"held_out" in each]
+    (seed,) = [each for each in target.seeds if b"held_out" in each and b"verdict" not in each]
     with pytest.raises(InputError, match="false_alarms"):
         target.parse(edited(seed, "result.false_alarms", 10**400))
 

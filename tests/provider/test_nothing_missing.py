@@ -204,7 +204,9 @@ def test_a_digest_of_weights_follows_linked_folders(tmp_path):
 
 
 def test_a_busy_service_keeps_every_prompt_and_trajectories_from_every_day(spool, monkeypatch):
-    sampler = Sampler(pipeline="", takes_prompt=True, scheduler="", scheduler_config={}, arguments={})
+    sampler = Sampler(
+        pipeline="", takes_prompt=True, scheduler="", scheduler_config={}, arguments={}
+    )
     entry = Entry(Label(MODEL, replace(PROFILE, sampler=sampler), b"", None), *make_logs(1, 0))
     daily, days, uptime = 100, 8, clock._uptime()
     # Room for a quarter of the retention's trajectories.
