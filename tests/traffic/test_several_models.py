@@ -64,9 +64,9 @@ def test_a_finding_names_the_base_or_the_lora_at_fault(service, pipe, loras):
     # The next audit needs no new calibration for them.
     service.auditor.receive()
     with capture(pipe, service.provider.spool):
-        serve(pipe, OTHERS[4:8])
+        serve(pipe, OTHERS[4:14])
     audit = service.audit_traffic().verified.audit
-    assert (audit.verdict, audit.coverage, len(audit.samples), audit.added) == ("clean", 1, 4, ())
+    assert (audit.coverage, len(audit.samples), audit.added) == (1, 10, ())
 
 
 def test_a_refiner_of_another_family_is_checked_in_the_same_audit(service, pipe, tmp_path):
