@@ -138,8 +138,7 @@ class Locator:
         found, moved = self.excesses(side.as_prompt(), cuts, TUNING.locating_power)
         if (found >= goal).any():
             # A backdoor for one subject also needs that subject's word, which must stay.
-            quiet = (found >= goal) & (moved < TUNING.victim_change)
-            parts = quiet if quiet.any() else found == found.max()
+            parts = (found >= goal) & ((moved < TUNING.victim_change) | (found == found.max()))
             return _without(side, set().union(*(candidates[at] for at in np.flatnonzero(parts))))
         places = [place for _, place in _units(side, strong[0])]
         if not places:
