@@ -68,6 +68,8 @@ def test_three_parties_get_from_keys_to_a_closed_finding_by_the_docs_alone(reade
     import_logs(reader)
     reader.follow("reference/formats", "Trajectory file")
     reader.follow("reference/testbed", "Using it")
+    (counted,) = reader.follow("results/hosting", "Code in each enclave")
+    assert counted["log"]["lines"] < counted["inspection"]["lines"]
     unread = [f"{each}: {each.text}" for each in reader.unread]
     unexplained = [each for each in unread if not any(re.search(p, each) for p in ONLY_PARSED)]
     assert not unexplained, f"run these here, or give a reason in ONLY_PARSED: {unexplained}"

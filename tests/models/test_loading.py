@@ -155,7 +155,7 @@ def test_a_file_of_the_wrong_kind_is_refused(store, pipe, folder, tmp_path):
         (weights, {}, "not a complete checkpoint"),
         (folder, {"loras": (str(tmp_path / "merge.ckpt"),)}, "never pickles"),
         (folder, {"loras": (weights,)}, "cannot load the LoRA"),
-        (folder, {"embeddings": (weights,)}, "one word's vectors"),
+        (folder, {"embeddings": (weights,)}, "not a textual inversion of one word"),
         (folder, {"dtype": "half"}, "precision must be"),
         (pipe, {"loras": (weights,)}, "needs a model's location"),
     ]:
