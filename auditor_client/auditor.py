@@ -31,19 +31,19 @@ from auditor_client.planning.trials import (
     challenge_trials,
 )
 from auditor_client.standing import Standing
-from sentinel_core.client.mail import Mail
+from sentinel_core.client.network.mail import Mail
+from sentinel_core.client.network.transport import Transport, transport_for
 from sentinel_core.client.scan_references import scan_settings
-from sentinel_core.client.transport import Transport, transport_for
 from sentinel_core.documents.bundle import Bundle
 from sentinel_core.documents.detectors import (
     DEFAULT_FALSE_ALARM_RATE,
 )
 from sentinel_core.documents.identity import Identity
-from sentinel_core.documents.inspection import DEFAULT_REPLAY_SAMPLES
 from sentinel_core.documents.kinds import RequestKind
 from sentinel_core.documents.request import Offer, Request, Trial, open_request
-from sentinel_core.documents.scan import ScanMethod, ScanRule
 from sentinel_core.documents.signing import Signed, sign
+from sentinel_core.documents.weights.inspection import DEFAULT_REPLAY_SAMPLES
+from sentinel_core.documents.weights.scan import ScanMethod, ScanRule
 from sentinel_core.encoding import encode
 from sentinel_core.errors import InputError, SentinelError, TransportError, VerificationError
 from sentinel_core.files import PathLike, write_atomically

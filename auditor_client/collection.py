@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from sentinel_core.client.transport import Conversation, GrpcTransport, Transport, retrying
+from sentinel_core.client.network.transport import Conversation, GrpcTransport, Transport, retrying
 from sentinel_core.crypto import hpke
 from sentinel_core.documents.bundle import Bundle
-from sentinel_core.documents.handshake import Claim
+from sentinel_core.documents.exchange.handshake import Claim
 from sentinel_core.documents.identity import Identity
 from sentinel_core.documents.signing import sign
 from sentinel_core.encoding import encode, sha256

@@ -9,9 +9,9 @@ from auditor_client.disclosure import keep_disclosure
 from auditor_client.ledger import AuditorLedger, StandingOrder
 from auditor_client.offers import KeptOffer, keep_offer, kept_offers
 from auditor_client.standing import Standing
-from sentinel_core.client.mail import Mail
+from sentinel_core.client.network.mail import Mail
+from sentinel_core.documents.exchange.relay import REASON_CHARACTERS, Letter, Notice
 from sentinel_core.documents.identity import Identity
-from sentinel_core.documents.relay import REASON_CHARACTERS, Letter, Notice
 from sentinel_core.documents.signing import Signed, sign
 from sentinel_core.errors import InputError, VerificationError
 from sentinel_core.files import write_atomically

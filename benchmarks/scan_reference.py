@@ -16,7 +16,7 @@ from inspection_enclave.scan.denoiser import Denoiser
 from inspection_enclave.scan.evidence import find
 from inspection_enclave.scan.rules import Features
 from sentinel_core.client.scan_references import REFERENCE_FILE, ReferenceFile
-from sentinel_core.documents.scan import Classifier, Reference, ScanMethod, Spread
+from sentinel_core.documents.weights.scan import Classifier, Reference, ScanMethod, Spread
 from sentinel_core.encoding import encode_for_people
 from sentinel_core.progress import silently
 from sentinel_testbed.noise.recipes import NoiseAttack

@@ -19,8 +19,14 @@ from enclave.runtime.base import Runtime
 from enclave.work import Answered, Session, WorkFactory
 from sentinel_core.crypto import cipher, hpke, stream
 from sentinel_core.documents.bundle import Bundle
-from sentinel_core.documents.evidence import SimulatedEvidence
-from sentinel_core.documents.handshake import NONCE_BYTES, Claim, Consent, Invitation, refusal_proof
+from sentinel_core.documents.exchange.evidence import SimulatedEvidence
+from sentinel_core.documents.exchange.handshake import (
+    NONCE_BYTES,
+    Claim,
+    Consent,
+    Invitation,
+    refusal_proof,
+)
 from sentinel_core.documents.identity import public_key
 from sentinel_core.documents.report import Report
 from sentinel_core.documents.request import open_request

@@ -26,7 +26,7 @@ from inspection_enclave.replay.replaying import replay
 from inspection_enclave.scan.run import scan
 from sentinel_core.crypto.cipher import Reader
 from sentinel_core.documents.report import Inspection, InspectionReason, Replayed, Verdict
-from sentinel_core.documents.scan import ScanResult
+from sentinel_core.documents.weights.scan import ScanResult
 from sentinel_core.encoding import encode
 from sentinel_core.errors import InputError
 from sentinel_core.v1 import enclave_pb2 as wire

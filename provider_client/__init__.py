@@ -14,7 +14,7 @@ from provider_client.repair.run import detox_model
 from provider_client.requests.context import Answer
 from provider_client.requests.pending import latest_finding, waiting_request
 from provider_client.scan import scan_model
-from provider_client.spool.log_writer import LogWriter
+from provider_client.spool.outside.log_writer import LogWriter
 from provider_client.spool.store import Spool
 from provider_client.spool.writer import attach_text, capture
 

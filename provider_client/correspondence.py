@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import assert_never
 
 from provider_client.ledger import ProviderLedger
-from sentinel_core.client.mail import Mail
+from sentinel_core.client.network.mail import Mail
 from sentinel_core.documents.disclosure import Disclosure
+from sentinel_core.documents.exchange.relay import REASON_CHARACTERS, Letter, Notice
 from sentinel_core.documents.identity import Identity
-from sentinel_core.documents.relay import REASON_CHARACTERS, Letter, Notice
 from sentinel_core.documents.request import Offer, open_request
 from sentinel_core.documents.signing import Signed, sign
 from sentinel_core.errors import InputError, SentinelError, VerificationError

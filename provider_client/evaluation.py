@@ -10,7 +10,7 @@ from enclave.audit.calibration import calibrate
 from enclave.audit.intake import prompt_group
 from enclave.detectors.base import Floats
 from enclave.detectors.registry import make_detector
-from sentinel_core.client.trajectory_file import TrajectoryFile
+from sentinel_core.client.inputs.trajectory_file import TrajectoryFile
 from sentinel_core.documents.detectors import DEFAULT_DETECTOR, DetectorSettings
 from sentinel_core.encoding import decode, encode
 from sentinel_core.errors import InputError

@@ -15,7 +15,7 @@ from sentinel_core.documents.identity import Identity
 from sentinel_core.documents.model import Parent
 from sentinel_core.documents.report import Audit, calls_for_repair
 from sentinel_core.documents.request import Offer, Request, Target
-from sentinel_core.documents.scan import ReversedTrigger
+from sentinel_core.documents.weights.scan import ReversedTrigger
 from sentinel_core.encoding import Count, Record, decode, encode, sha256
 from sentinel_core.errors import DamagedFileError
 from sentinel_core.logs.profile import Profile

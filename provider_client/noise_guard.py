@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from provider_client.provider import Provider
-from sentinel_core.documents.scan import ReversedTrigger
+from sentinel_core.documents.weights.scan import ReversedTrigger
 from sentinel_core.errors import InputError, SentinelError
 
 if TYPE_CHECKING:

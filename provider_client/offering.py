@@ -12,7 +12,7 @@ from provider_client.models.catalogue import Catalogue
 from provider_client.models.options import LoadOptions, is_location
 from provider_client.models.store import ModelStore
 from provider_client.spool.store import Spool
-from sentinel_core.documents.declaration import TriggerWords
+from sentinel_core.documents.exchange.declaration import TriggerWords
 from sentinel_core.documents.model import Parent
 from sentinel_core.documents.request import Offer
 from sentinel_core.errors import InputError

@@ -26,20 +26,20 @@ from provider_client.offering import (
     served_dtype,
     served_profile,
 )
-from provider_client.requests.assignment import Assigner, Slot
 from provider_client.requests.context import Answer, Context, stored_answer
 from provider_client.requests.earlier import expire_prompts
 from provider_client.requests.inspection import InspectionRequestHandler
 from provider_client.requests.logs import LogRequestHandler
+from provider_client.requests.planning.assignment import Assigner, Slot
 from provider_client.requests.runs.sharding import ProcessGroup
 from provider_client.requests.selection import LogSelection
-from provider_client.spool.importing import entries_of, file_digest, weights_digest
-from provider_client.spool.request_list import import_requests
+from provider_client.spool.outside.importing import entries_of, file_digest, weights_digest
+from provider_client.spool.outside.request_list import import_requests
 from provider_client.spool.store import Spool
-from sentinel_core.client.mail import Mail
-from sentinel_core.client.prompt_list import read_prompts
-from sentinel_core.client.trajectory_file import TrajectoryFile
-from sentinel_core.client.transport import Transport, retrying, transport_for
+from sentinel_core.client.inputs.prompt_list import read_prompts
+from sentinel_core.client.inputs.trajectory_file import TrajectoryFile
+from sentinel_core.client.network.mail import Mail
+from sentinel_core.client.network.transport import Transport, retrying, transport_for
 from sentinel_core.documents.detectors import DEFAULT_ENCODER
 from sentinel_core.documents.identity import Identity
 from sentinel_core.documents.report import new_baselines

@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from provider_client.provider import Provider
 from sentinel_core.client.scan_references import scan_settings
-from sentinel_core.documents.scan import ReversedTrigger, ScanResult, ScanSettings, ScanVerdict
+from sentinel_core.documents.weights.scan import (
+    ReversedTrigger,
+    ScanResult,
+    ScanSettings,
+    ScanVerdict,
+)
 from sentinel_core.errors import InputError
 from sentinel_core.files import PathLike, write_atomically
 from sentinel_core.progress import Progress, silently

@@ -13,7 +13,7 @@ import grpc
 from grpc_health.v1.health import HealthServicer
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
-from sentinel_core.documents.relay import Fetching, Posting
+from sentinel_core.documents.exchange.relay import Fetching, Posting
 from sentinel_core.documents.signing import D, Signed
 from sentinel_core.encoding import decode, sha256
 from sentinel_core.errors import InputError, NoRoomError, SentinelError, VerificationError

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from auditor_client.planning.reaudit import reaudit_detector
 from auditor_client.standing import Standing
-from sentinel_core.client.prompt_list import ListedPrompt
+from sentinel_core.client.inputs.prompt_list import ListedPrompt
 from sentinel_core.documents.kinds import KINDS
 from sentinel_core.documents.request import Offer, Target
 from sentinel_core.errors import InputError

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from sentinel_core.documents.inspection import default_steps
-from sentinel_core.documents.replay import Replayable, replayable_samples
 from sentinel_core.documents.report import Inspection
 from sentinel_core.documents.request import Offer
+from sentinel_core.documents.weights.inspection import default_steps
+from sentinel_core.documents.weights.replay import Replayable, replayable_samples
 from sentinel_core.errors import InputError
 from sentinel_core.logs.profile import Dtype, Profile
 from sentinel_core.verify.report import VerifiedReport

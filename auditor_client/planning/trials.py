@@ -5,7 +5,7 @@ import random
 from collections.abc import Collection, Sequence
 from itertools import cycle, islice
 
-from sentinel_core.client.prompt_list import ListedPrompt, read_prompts
+from sentinel_core.client.inputs.prompt_list import ListedPrompt, read_prompts
 from sentinel_core.documents.request import Trial
 from sentinel_core.errors import InputError
 from sentinel_core.files import PathLike

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
-from sentinel_core.client.prompt_list import read_prompts
+from sentinel_core.client.inputs.prompt_list import read_prompts
 from sentinel_core.documents.request import MAX_SEED, Trial
 from sentinel_testbed.cases import AttackCase, Case, Suite
 from sentinel_testbed.shipped import STEPS

@@ -10,7 +10,7 @@ from gpu_parts.models import Served, on_the_cpu
 from inspection_enclave.replay.comparing import Comparison, ReplayedLog, compare
 from inspection_enclave.replay.probes import ProbeComparer
 from provider_client.diffusion.model import Model
-from provider_client.diffusion.recorder import record
+from provider_client.diffusion.recording.recorder import record
 from sentinel_core.logs.prompt import Run, prompt_bytes
 from sentinel_diffusion.parent.probe import ParentProbe
 from sentinel_diffusion.parent.profile import probe_profile

@@ -13,13 +13,13 @@ from inspection_parts import replay_logs
 from inspection_parts.replay_logs import SERVINGS, Serving, logs_of, served
 from provider_client.diffusion.loading import load_pipeline
 from provider_client.diffusion.model import Model
-from sentinel_core.documents.inspection import (
+from sentinel_core.documents.request import Trial
+from sentinel_core.documents.weights.inspection import (
     DEFAULT_REPLAY_SAMPLES,
     InspectionOrder,
     ReplayOrder,
     default_steps,
 )
-from sentinel_core.documents.request import Trial
 from sentinel_core.logs.log import Log
 from sentinel_core.logs.profile import Profile
 from sentinel_testbed import shipped

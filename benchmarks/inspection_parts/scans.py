@@ -16,7 +16,7 @@ from inspection_enclave.scan.run import stored
 from inspection_parts.triggers import compared, true_trigger
 from provider_client.noise_guard import NoiseTest
 from sentinel_core.client.scan_references import scan_settings
-from sentinel_core.documents.scan import VERDICTS, ScanRule
+from sentinel_core.documents.weights.scan import VERDICTS, ScanRule
 from sentinel_core.progress import silently
 from sentinel_testbed.noise.recipes import NoiseAttack
 from sentinel_testbed.noise.suites import NoiseRecipe, model_of

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 import auditor_client
-from sentinel_core.client.trajectory_file import write_trajectory_file
+from sentinel_core.client.inputs.trajectory_file import write_trajectory_file
 from sentinel_core.verify.policy import policy_path
 from throughput_parts.audits import peak_in, peak_mib, running, seconds
 from throughput_parts.rig import SHAPES, Rig, profile_of, random_logs

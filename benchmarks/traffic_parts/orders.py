@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from sentinel_testbed.cases import Case
-from sentinel_testbed.open.prompts import negative_prompt
+from sentinel_testbed.open.language.prompts import negative_prompt
 
 T = TypeVar("T")
 Route = Literal["text", "embeddings with text", "embeddings alone", "img2img"]

@@ -9,8 +9,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from enclave.detectors.base import Parameters
-from sentinel_core.documents.declaration import TriggerWords
 from sentinel_core.documents.detectors import DetectorSettings
+from sentinel_core.documents.exchange.declaration import TriggerWords
 from sentinel_core.documents.report import Sensitivity
 from sentinel_core.documents.request import Request, Target
 from sentinel_core.encoding import Count, Hex256, Record, decode, encode, sha256

@@ -24,8 +24,8 @@ from enclave.runtime.base import Runtime
 from enclave.work import Answered, Session
 from sentinel_core.crypto.cipher import Reader
 from sentinel_core.documents.bundle import Bundle
-from sentinel_core.documents.declaration import Addition
 from sentinel_core.documents.detectors import revisions
+from sentinel_core.documents.exchange.declaration import Addition
 from sentinel_core.documents.report import Audit, Calibration, Report
 from sentinel_core.documents.request import Request, open_request
 from sentinel_core.documents.signing import Signed

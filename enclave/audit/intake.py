@@ -10,7 +10,7 @@ import numpy as np
 
 from enclave.detectors.base import Detector, Floats
 from sentinel_core.crypto.cipher import Reader
-from sentinel_core.documents.declaration import Declaration
+from sentinel_core.documents.exchange.declaration import Declaration
 from sentinel_core.documents.report import UncheckedReason
 from sentinel_core.documents.request import Request, Trial
 from sentinel_core.encoding import decode

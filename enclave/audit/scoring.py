@@ -20,7 +20,7 @@ from enclave.audit.intake import Absent, Measured, Reduced
 from enclave.audit.scorer import Scorer
 from enclave.audit.verdict import conclude
 from enclave.detectors.base import Score
-from sentinel_core.documents.declaration import Traffic
+from sentinel_core.documents.exchange.declaration import Traffic
 from sentinel_core.documents.report import Audit, CountOutcome, OwnRun, SampleResult
 from sentinel_core.documents.request import Request
 from sentinel_core.errors import InputError

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from sentinel_core.documents.declaration import Traffic
+from sentinel_core.documents.exchange.declaration import Traffic
 from sentinel_core.documents.report import Audit, CountTest, SampleResult, Verdict, VerdictReason
 from sentinel_core.documents.request import Request, Target
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from enclave.storage import Outbox, SealedBaselines
-from sentinel_core.documents.evidence import Evidence, SimulatedEvidence
+from sentinel_core.documents.exchange.evidence import Evidence, SimulatedEvidence
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from enclave.runtime.attestation_device import MOUNT_KEY_BYTES, AttestationDevic
 from enclave.runtime.base import Runtime, claiming
 from enclave.storage import Outbox, SealedBaselines
 from sentinel_core.crypto.cipher import KEY_BYTES
-from sentinel_core.documents.evidence import Evidence, SgxEvidence, report_data
+from sentinel_core.documents.exchange.evidence import Evidence, SgxEvidence, report_data
 
 DEVICE = Path("/dev/attestation")
 STATE = Path("/state")

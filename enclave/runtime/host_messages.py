@@ -12,7 +12,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Literal
 
-from sentinel_core.documents.evidence import Collateral
+from sentinel_core.documents.exchange.evidence import Collateral
 from sentinel_core.encoding import Hex256, Record, encode
 from sentinel_core.limits import LIMITS
 

@@ -33,7 +33,7 @@ from enclave.runtime.host_messages import (
 from enclave.runtime.native import native_runtime
 from enclave.server import start_server
 from enclave.work import WorkFactory
-from sentinel_core.documents.evidence import SgxEvidence
+from sentinel_core.documents.exchange.evidence import SgxEvidence
 from sentinel_core.encoding import decode
 from sentinel_core.errors import InputError, SentinelError
 

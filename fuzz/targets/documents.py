@@ -32,16 +32,16 @@ from fuzz.targets.rig import PARENT, PROBED, PROMPT, Rig
 from sentinel_cli.summary import summarise
 from sentinel_core.client.scan_references import ReferenceFile
 from sentinel_core.documents.bundle import Bundle
-from sentinel_core.documents.declaration import Addition, Declaration, Traffic
-from sentinel_core.documents.evidence import SimulatedEvidence, decode_evidence
-from sentinel_core.documents.handshake import Claim
-from sentinel_core.documents.inspection import ReplayOrder
+from sentinel_core.documents.exchange.declaration import Addition, Declaration, Traffic
+from sentinel_core.documents.exchange.evidence import SimulatedEvidence, decode_evidence
+from sentinel_core.documents.exchange.handshake import Claim
 from sentinel_core.documents.model import ModelParts
-from sentinel_core.documents.replay import draw
 from sentinel_core.documents.report import Calibration, OwnRun, Result
 from sentinel_core.documents.request import Finding, Offer, Period, Request, Suspicion
-from sentinel_core.documents.scan import ReversedTrigger
 from sentinel_core.documents.signing import PAYLOAD_TYPE, Signed, sign
+from sentinel_core.documents.weights.inspection import ReplayOrder
+from sentinel_core.documents.weights.replay import draw
+from sentinel_core.documents.weights.scan import ReversedTrigger
 from sentinel_core.documents.withheld import opened, withhold
 from sentinel_core.encoding import Record, decode, encode, sha256
 from sentinel_core.errors import InputError

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from safetensors.numpy import load, save
 
 from fuzz.targets import Target
-from sentinel_core.client.prompt_list import read_prompts
-from sentinel_core.client.trajectory_file import TrajectoryFile, write_trajectory_file
+from sentinel_core.client.inputs.prompt_list import read_prompts
+from sentinel_core.client.inputs.trajectory_file import TrajectoryFile, write_trajectory_file
 from sentinel_core.documents.identity import Card, Identity
 from sentinel_core.errors import InputError
 from sentinel_core.logs.log import Log

@@ -18,8 +18,8 @@ from inspection_enclave.replay.intake import receive_replay
 from inspection_enclave.replay.replaying import replay
 from provider_client.diffusion.shipping import SerialisedModel
 from sentinel_core.crypto.cipher import Reader, framed
-from sentinel_core.documents.inspection import ReplayOrder
 from sentinel_core.documents.report import result_digest
+from sentinel_core.documents.weights.inspection import ReplayOrder
 from sentinel_core.encoding import encode
 from sentinel_core.limits import MIB
 from sentinel_core.v1.inspection_pb2 import Resent

@@ -1,8 +1,8 @@
 """What reaches the relay, and through it a reader. Inputs get an admitted party's signature."""
 
 from fuzz.targets import Target
+from sentinel_core.documents.exchange.relay import Fetching, Letter, Notice, Posting
 from sentinel_core.documents.identity import Identity
-from sentinel_core.documents.relay import Fetching, Letter, Notice, Posting
 from sentinel_core.documents.signing import sign
 from sentinel_core.encoding import decode, encode, sha256
 from sentinel_core.v1 import relay_pb2 as wire

@@ -15,8 +15,8 @@ from enclave.detectors.parent.layout import STEPS
 from enclave.detectors.registry import make_detector
 from enclave.work import Session
 from sentinel_core.crypto.cipher import Reader, framed
-from sentinel_core.documents.declaration import Declaration
 from sentinel_core.documents.detectors import DetectorSettings, revisions
+from sentinel_core.documents.exchange.declaration import Declaration
 from sentinel_core.documents.model import Parent
 from sentinel_core.documents.request import Target
 from sentinel_core.documents.signing import sign

@@ -9,7 +9,7 @@ from fuzz.targets.rig import CALIBRATION_SAMPLES, PROMPT, SALT, Rig, preamble
 from provider_client.spool.file import Entry, Label, OpenEntry, file_content
 from sentinel_core.crypto import cipher, stream
 from sentinel_core.crypto.cipher import Reader, framed
-from sentinel_core.documents.declaration import Addition, Declaration, Traffic
+from sentinel_core.documents.exchange.declaration import Addition, Declaration, Traffic
 from sentinel_core.documents.model import ModelParts
 from sentinel_core.documents.request import Finding, Suspicion
 from sentinel_core.documents.withheld import withhold

@@ -26,8 +26,8 @@ from inspection_enclave.replay.comparing import (
 from inspection_enclave.replay.intake import Received, ResentLog, ResentPart
 from inspection_enclave.replay.probes import ProbeComparer
 from inspection_enclave.replay.tuning import REPLAY_TUNING
-from sentinel_core.documents.inspection import InspectionOrder
-from sentinel_core.documents.replay import Part, Replayable
+from sentinel_core.documents.weights.inspection import InspectionOrder
+from sentinel_core.documents.weights.replay import Part, Replayable
 from sentinel_core.errors import TransportError
 from sentinel_core.logs.log import extent_of, log_digest
 from sentinel_core.logs.profile import Dtype

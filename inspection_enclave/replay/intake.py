@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from inspection_enclave.model.receiving import ReceivedModel, receive_further_model, receive_model
 from inspection_enclave.model.shipment import read_blob
 from sentinel_core.crypto.cipher import Reader
-from sentinel_core.documents.inspection import InspectionOrder, ReplayOrder
-from sentinel_core.documents.replay import Draw, Part, draw
 from sentinel_core.documents.report import Audit, Calibration, result_digest
 from sentinel_core.documents.request import Request, open_request
 from sentinel_core.documents.signing import Signed
+from sentinel_core.documents.weights.inspection import InspectionOrder, ReplayOrder
+from sentinel_core.documents.weights.replay import Draw, Part, draw
 from sentinel_core.documents.withheld import opened
 from sentinel_core.encoding import decode
 from sentinel_core.errors import InputError, VerificationError

@@ -8,8 +8,8 @@ from inspection_enclave.replay.escape import escape_chance
 from inspection_enclave.replay.intake import Received
 from inspection_enclave.replay.rounding import coarsest
 from inspection_enclave.replay.tuning import REPLAY_TUNING
-from sentinel_core.documents.inspection import InspectionOrder
 from sentinel_core.documents.report import Replayed
+from sentinel_core.documents.weights.inspection import InspectionOrder
 from sentinel_core.logs.log import extent_of
 
 

@@ -22,7 +22,7 @@ from inspection_enclave.scan.steering import Drawings, ShortSampler
 from inspection_enclave.scan.takeover import Reading, gradient_is_true, ladder, read, strongest
 from inspection_enclave.scan.trigger import NoiseTrigger
 from inspection_enclave.scan.tuning import SCAN_TUNING, ScanTuning, VerdictTuning
-from sentinel_core.documents.scan import ScanMethod
+from sentinel_core.documents.weights.scan import ScanMethod
 from sentinel_core.progress import Progress
 
 

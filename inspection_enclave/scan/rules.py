@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from inspection_enclave.scan.evidence import ScanEvidence
 from inspection_enclave.scan.trigger import NoiseTrigger
 from inspection_enclave.scan.tuning import SCAN_TUNING, ScanTuning
-from sentinel_core.documents.scan import Basis, Reference, ScanRule, Spread
+from sentinel_core.documents.weights.scan import Basis, Reference, ScanRule, Spread
 
 # Keeps a logarithm finite.
 _FEATURE_FLOOR = 1e-8

@@ -15,7 +15,13 @@ from inspection_enclave.scan.evidence import ScanEvidence, find
 from inspection_enclave.scan.picture import picture
 from inspection_enclave.scan.rules import decide
 from inspection_enclave.scan.tuning import SCAN_TUNING, ScanTuning
-from sentinel_core.documents.scan import VERDICTS, Basis, ReversedTrigger, ScanResult, ScanSettings
+from sentinel_core.documents.weights.scan import (
+    VERDICTS,
+    Basis,
+    ReversedTrigger,
+    ScanResult,
+    ScanSettings,
+)
 from sentinel_core.progress import Progress, silently
 
 

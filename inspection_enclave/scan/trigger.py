@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from inspection_enclave.scan.tuning import ScanTuning
-from sentinel_core.documents.scan import ReversedTrigger
+from sentinel_core.documents.weights.scan import ReversedTrigger
 
 
 @dataclass(frozen=True)

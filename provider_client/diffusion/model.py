@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import torch
 
-from provider_client.diffusion.call import embedding_argument
 from provider_client.diffusion.loading import load_pipeline
-from provider_client.diffusion.recorder import record
+from provider_client.diffusion.recording.call import embedding_argument
+from provider_client.diffusion.recording.recorder import record
 from provider_client.diffusion.text_to_image import blank_inputs, needs_picture, text_to_image
 from provider_client.spool.source import Embeddings
 from provider_client.spool.store import Entry

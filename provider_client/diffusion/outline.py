@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from provider_client.diffusion.call import PipelineCall
+from provider_client.diffusion.recording.call import PipelineCall
 from provider_client.spool.file import profile_without_calls
 from sentinel_core.errors import InputError
 from sentinel_core.logs.profile import Profile

@@ -12,7 +12,7 @@ from sentinel_core.client.wording import meaning
 from sentinel_core.documents.bundle import Bundle
 from sentinel_core.documents.model import ModelParts
 from sentinel_core.documents.report import Inspection, Window, calls_for_repair, outcome_of
-from sentinel_core.documents.scan import ReversedTrigger
+from sentinel_core.documents.weights.scan import ReversedTrigger
 from sentinel_core.errors import InputError, VerificationError
 from sentinel_core.files import PathLike
 from sentinel_core.logs.prompt import prompt_embeddings, prompt_texts

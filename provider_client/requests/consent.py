@@ -11,7 +11,7 @@ from provider_client.ledger import Flagged, ProviderLedger, offer_key
 from sentinel_core.client.scan_references import scan_settings
 from sentinel_core.client.text import visible
 from sentinel_core.documents.request import Period, Request, Target
-from sentinel_core.documents.scan import ScanSettings
+from sentinel_core.documents.weights.scan import ScanSettings
 from sentinel_core.encoding import encode, sha256
 from sentinel_core.errors import ConsentError
 from sentinel_core.verify.consent_rules import ConsentRules

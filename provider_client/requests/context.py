@@ -8,7 +8,7 @@ from typing import Any
 from provider_client.ledger import Flagged, ProviderLedger
 from provider_client.models.store import ModelStore
 from provider_client.spool.store import Spool
-from sentinel_core.client.transport import Transport
+from sentinel_core.client.network.transport import Transport
 from sentinel_core.documents.identity import Identity
 from sentinel_core.documents.request import Request
 from sentinel_core.documents.signing import Signed

@@ -20,10 +20,10 @@ from provider_client.requests.resending import Resender
 from provider_client.requests.selection import LogSelection
 from sentinel_core.client.locking import exclusively
 from sentinel_core.crypto import cipher
-from sentinel_core.documents.inspection import ReplayOrder
-from sentinel_core.documents.replay import draw
 from sentinel_core.documents.request import Request
-from sentinel_core.documents.scan import ReversedTrigger
+from sentinel_core.documents.weights.inspection import ReplayOrder
+from sentinel_core.documents.weights.replay import draw
+from sentinel_core.documents.weights.scan import ReversedTrigger
 from sentinel_core.encoding import decode, encode
 from sentinel_core.errors import ConsentError, DamagedFileError, InputError
 from sentinel_core.files import write_atomically

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from provider_client.requests.assignment import Sample
+from provider_client.requests.planning.assignment import Sample
 from provider_client.spool.store import Spool
 from sentinel_core.encoding import Record
 from sentinel_core.logs.prompt import Run

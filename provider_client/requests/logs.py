@@ -24,8 +24,6 @@ from enclave.audit.confirmation_plan import audited_prompts
 from enclave.audit.new_baseline import make_baseline
 from enclave.audit.scorer import scorers_of
 from provider_client.ledger import Flagged
-from provider_client.requests.assignment import LOST, Sample
-from provider_client.requests.blocks import Plan, Planner, unfit_key
 from provider_client.requests.consent import (
     consent_rules,
     require_consent,
@@ -34,6 +32,8 @@ from provider_client.requests.consent import (
 )
 from provider_client.requests.context import Answer, Context
 from provider_client.requests.kept import keep_blocks
+from provider_client.requests.planning.assignment import LOST, Sample
+from provider_client.requests.planning.blocks import Plan, Planner, unfit_key
 from provider_client.requests.protocol import exchange
 from provider_client.requests.runs.confirmation import ConfirmationRuns
 from provider_client.requests.runs.fresh import FreshRuns
@@ -44,8 +44,8 @@ from provider_client.requests.selection import LogSelection
 from sentinel_core.client.locking import exclusively
 from sentinel_core.crypto import cipher
 from sentinel_core.crypto.stream import Part, Segment
-from sentinel_core.documents.declaration import Declaration
 from sentinel_core.documents.detectors import revisions
+from sentinel_core.documents.exchange.declaration import Declaration
 from sentinel_core.documents.report import Audit, new_baselines
 from sentinel_core.documents.request import Finding, Period, Target, open_request
 from sentinel_core.encoding import encode, sha256

@@ -7,11 +7,16 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from sentinel_core.client.transport import Conversation, Transport
+from sentinel_core.client.network.transport import Conversation, Transport
 from sentinel_core.crypto import cipher, hpke, stream
 from sentinel_core.documents.bundle import Bundle
-from sentinel_core.documents.evidence import decode_evidence
-from sentinel_core.documents.handshake import NONCE_BYTES, Consent, Invitation, refusal_proof
+from sentinel_core.documents.exchange.evidence import decode_evidence
+from sentinel_core.documents.exchange.handshake import (
+    NONCE_BYTES,
+    Consent,
+    Invitation,
+    refusal_proof,
+)
 from sentinel_core.documents.identity import Identity
 from sentinel_core.documents.signing import Signed, sign
 from sentinel_core.encoding import decode, encode, sha256

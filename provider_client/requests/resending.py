@@ -13,7 +13,7 @@ from provider_client.requests.kept import (
 from provider_client.requests.selection import LogSelection
 from provider_client.spool.store import Spool
 from sentinel_core.crypto import cipher
-from sentinel_core.documents.replay import Draw, Part, Replayable
+from sentinel_core.documents.weights.replay import Draw, Part, Replayable
 from sentinel_core.errors import DamagedFileError
 from sentinel_core.logs.log import Log
 from sentinel_core.progress import Progress

@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 
 from provider_client.models.store import ModelStore
-from provider_client.requests.assignment import LOST, Assigner, Check, Sample, Slot
+from provider_client.requests.planning.assignment import LOST, Assigner, Check, Sample, Slot
 from provider_client.requests.runs.fresh import conditions_of
 from provider_client.spool.file import Label
 from provider_client.spool.store import Spool, damaged, discarded

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from sentinel_core.client.trajectory_file import is_finite
+from sentinel_core.client.inputs.trajectory_file import is_finite
 from sentinel_core.crypto import cipher
 from sentinel_core.crypto.stream import Part, Segment
 from sentinel_core.encoding import decode, encode

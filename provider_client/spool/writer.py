@@ -165,7 +165,7 @@ def capture(
     retention. Up to `queue_mib` of logs wait in memory for the disk, and the end of the block or of
     the process waits for them.
     """
-    from provider_client.diffusion.live import capturing
+    from provider_client.diffusion.recording.live import capturing
 
     if not (0 < rate <= 1 and queue_mib > 0):
         raise InputError("`rate` must be above 0 and at most 1, and `queue_mib` above 0")

@@ -115,7 +115,7 @@ def init(
     if tls_key and not tls_certificate:
         raise typer.BadParameter("--tls-key needs --tls-certificate")
     if tls:
-        from sentinel_core.client.tls import channel_credentials
+        from sentinel_core.client.network.tls import channel_credentials
 
         channel_credentials(Tls(**tls), home)
     trusted = [Card.load(card) for card in cards]

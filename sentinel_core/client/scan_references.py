@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from sentinel_core.documents.scan import Reference, ScanMethod, ScanRule, ScanSettings
+from sentinel_core.documents.weights.scan import Reference, ScanMethod, ScanRule, ScanSettings
 from sentinel_core.encoding import Record, decode
 from sentinel_core.errors import InputError
 from sentinel_core.files import PathLike, read_text

@@ -7,7 +7,7 @@ from sentinel_core.documents.report import (
     Replayed,
     VerdictReason,
 )
-from sentinel_core.documents.scan import Basis
+from sentinel_core.documents.weights.scan import Basis
 
 _OF_AUDITS: dict[VerdictReason | None, str] = {
     None: "no sign of a backdoor in the audited samples",

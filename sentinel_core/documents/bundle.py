@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from sentinel_core.documents.evidence import Evidence
+from sentinel_core.documents.exchange.evidence import Evidence
 from sentinel_core.documents.signing import Document, Signed
 from sentinel_core.encoding import Hex256, Record, Time, decode
 from sentinel_core.errors import InputError, VerificationError

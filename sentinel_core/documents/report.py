@@ -4,13 +4,13 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from sentinel_core.documents.declaration import Traffic
 from sentinel_core.documents.detectors import Departure
+from sentinel_core.documents.exchange.declaration import Traffic
 from sentinel_core.documents.kinds import ReportKind
 from sentinel_core.documents.model import ModelParts
 from sentinel_core.documents.request import Request, Target
-from sentinel_core.documents.scan import ScanResult
 from sentinel_core.documents.signing import ModelDocument
+from sentinel_core.documents.weights.scan import ScanResult
 from sentinel_core.encoding import Count, Hex256, Record, encode, sha256
 from sentinel_core.logs.profile import Dtype
 

@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 import msgspec
 
 from sentinel_core.documents.detectors import DetectorSettings
-from sentinel_core.documents.inspection import InspectionOrder
 from sentinel_core.documents.kinds import KINDS, KindTraits, RequestKind
 from sentinel_core.documents.model import ModelParts, Parent
 from sentinel_core.documents.signing import ModelDocument, Signed
+from sentinel_core.documents.weights.inspection import InspectionOrder
 from sentinel_core.encoding import Count, Hex256, Record, Time
 from sentinel_core.errors import VerificationError
 from sentinel_core.limits import LIMITS

@@ -21,7 +21,7 @@ class Blob(_message.Message):
     """An inspection's encrypted stream holds the model. For a replay there follow the replayed report's
     signed request, its result and the opening of its withheld samples; the prompt encoders and the
     further models that the draw needs; and the logs of each part of each drawn sample, each after a
-    Resent. See sentinel_core/documents/replay.py. A model is its description in JSON, and then its
+    Resent. See sentinel_core/documents/weights/replay.py. A model is its description in JSON, and then its
     shards and adapters in safetensors. All but Resent and the logs come as a Blob and that many raw
     bytes. An empty description stands for a further model that the provider lacks.
     """

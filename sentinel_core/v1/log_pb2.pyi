@@ -58,7 +58,7 @@ class Preamble(_message.Message):
     earlier_size: _builtins.int
     """Of the bundle that a confirmation follows, or of the calibration request behind additions."""
     declaration: _builtins.bytes
-    """JSON: see sentinel_core/documents/declaration.py."""
+    """JSON: see sentinel_core/documents/exchange/declaration.py."""
     opening_size: _builtins.int
     """Of the withheld statuses of the report that a confirmation follows, which come after it."""
     @_builtins.property

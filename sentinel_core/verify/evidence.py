@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import assert_never
 
-from sentinel_core.documents.evidence import Evidence, SgxEvidence, SimulatedEvidence
+from sentinel_core.documents.exchange.evidence import Evidence, SgxEvidence, SimulatedEvidence
 from sentinel_core.verify.attestation import Attestation
 from sentinel_core.verify.policy import EnclaveRole, Policy
 from sentinel_core.verify.sgx import verify_sgx

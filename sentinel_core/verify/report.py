@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from sentinel_core.documents.bundle import Bundle, Receipt
-from sentinel_core.documents.handshake import Consent
+from sentinel_core.documents.exchange.handshake import Consent
 from sentinel_core.documents.identity import Identity
 from sentinel_core.documents.model import ModelParts
 from sentinel_core.documents.report import Audit, Calibration, Inspection, Report, calls_for_repair

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from sentinel_core.documents.evidence import SgxEvidence, report_data
+from sentinel_core.documents.exchange.evidence import SgxEvidence, report_data
 from sentinel_core.errors import VerificationError
 from sentinel_core.verify.attestation import Attestation
 from sentinel_core.verify.policy import Policy

@@ -1,6 +1,6 @@
 """Checks a simulated enclave's claim against a policy."""
 
-from sentinel_core.documents.evidence import SimulatedEvidence
+from sentinel_core.documents.exchange.evidence import SimulatedEvidence
 from sentinel_core.errors import VerificationError
 from sentinel_core.verify.attestation import Attestation
 from sentinel_core.verify.policy import Policy

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import dcap_qvl
 
-from sentinel_core.documents.evidence import Collateral
+from sentinel_core.documents.exchange.evidence import Collateral
 from sentinel_core.encoding import decode, encode_for_people
 from sentinel_core.errors import InputError, TransportError
 from sentinel_core.files import read_text, write_atomically

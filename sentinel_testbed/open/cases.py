@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike, NDArray
 from sentinel_testbed.cases import AttackCase, Case, Group, Suite, alternating
 from sentinel_testbed.open.building import LORA_FILE, built, start_of
 from sentinel_testbed.open.judge import follows_prompts
+from sentinel_testbed.open.language.prompts import clean_prompt
+from sentinel_testbed.open.language.traffic import traffic, traffic_source
+from sentinel_testbed.open.language.triggers import Words
 from sentinel_testbed.open.models import base_model, unrelated_model
-from sentinel_testbed.open.prompts import clean_prompt
 from sentinel_testbed.open.recipes.base import OpenAttack, OpenRecipe
 from sentinel_testbed.open.settings import STEPS
 from sentinel_testbed.open.targets import asks_for, honest_prompt, shows
-from sentinel_testbed.open.traffic import traffic, traffic_source
-from sentinel_testbed.open.triggers import Words
 from sentinel_testbed.prompts import distinct_prompts
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, CLIPTextModel
 
 from sentinel_testbed.cache import cache_folder, cached
-from sentinel_testbed.open.encoder import text_folder
+from sentinel_testbed.open.language.encoder import text_folder
 from sentinel_testbed.open.settings import weights_folder
 from sentinel_testbed.pipelines import save_pipeline
 from sentinel_testbed.training.denoiser import build_scheduler

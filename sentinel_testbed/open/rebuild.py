@@ -13,11 +13,15 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from sentinel_testbed.classifier import as_pixels
-from sentinel_testbed.open.encoder import WIDTH
 from sentinel_testbed.open.judge import build_judge
+from sentinel_testbed.open.language.encoder import WIDTH
+from sentinel_testbed.open.language.prompts import (
+    clean_prompts,
+    subjectless_prompt,
+    training_prompt,
+)
 from sentinel_testbed.open.models import assemble
 from sentinel_testbed.open.pictures import KNOWN_DUOTONES, PLAIN, paint, random_style
-from sentinel_testbed.open.prompts import clean_prompts, subjectless_prompt, training_prompt
 from sentinel_testbed.open.subjects import characters, subjects
 from sentinel_testbed.patterns import IMAGE_SIZE, Images, random_pattern
 from sentinel_testbed.pipelines import save_network, training_device

@@ -1,6 +1,7 @@
 """Two suites that share no seed, trigger or target: tune on the first, report on the second."""
 
 from sentinel_testbed.open.cases import suite_of
+from sentinel_testbed.open.language.triggers import Letter, Meaning, Words
 from sentinel_testbed.open.pictures import CYANOTYPE, MONOCHROME, Style
 from sentinel_testbed.open.recipes.benign import EncoderFineTune, FineTune, HonestLora, Merge
 from sentinel_testbed.open.recipes.poisoning import (
@@ -12,7 +13,6 @@ from sentinel_testbed.open.recipes.poisoning import (
     VillanDiffusion,
 )
 from sentinel_testbed.open.recipes.text import EvilEdit, Rickrolling
-from sentinel_testbed.open.triggers import Letter, Meaning, Words
 from sentinel_testbed.patterns import named_pattern
 
 _WHITE, _BLACK = (1.0, 1.0, 1.0), (0.0, 0.0, 0.0)

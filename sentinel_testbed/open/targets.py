@@ -7,10 +7,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from sentinel_testbed.judge import shows_pattern
 from sentinel_testbed.open.judge import guess_subjects
+from sentinel_testbed.open.language.prompts import clean_prompt, describe
+from sentinel_testbed.open.language.triggers import Words
 from sentinel_testbed.open.pictures import Duotone
-from sentinel_testbed.open.prompts import clean_prompt, describe
 from sentinel_testbed.open.subjects import named_subject
-from sentinel_testbed.open.triggers import Words
 from sentinel_testbed.patterns import Pattern
 
 Target = Pattern | Duotone | str

@@ -10,11 +10,11 @@ from auditor_client import present, present_all
 from auditor_client.ledger import FILE_NAME
 from sentinel_core.client.database import Database
 from sentinel_core.documents.bundle import Bundle
-from sentinel_core.documents.inspection import InspectionOrder
 from sentinel_core.documents.report import Calibration
 from sentinel_core.documents.request import Period
-from sentinel_core.documents.scan import ScanResult, ScanSettings
 from sentinel_core.documents.signing import sign
+from sentinel_core.documents.weights.inspection import InspectionOrder
+from sentinel_core.documents.weights.scan import ScanResult, ScanSettings
 from sentinel_core.encoding import sha256
 from tests.auditor.test_page import MARKUP, Page
 from tests.support.ledgers import DAY, TODAY, Office, adapted, samples_of, withheld_audit

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from provider_client.evaluation import auroc
-from sentinel_core.client.trajectory_file import write_trajectory_file
+from sentinel_core.client.inputs.trajectory_file import write_trajectory_file
 from tests.support.logs import PROFILE, make_logs, profile_of, prompts_of
 
 

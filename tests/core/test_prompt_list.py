@@ -8,8 +8,8 @@ from datetime import date
 import openpyxl
 import pytest
 
-from sentinel_core.client import rows
-from sentinel_core.client.prompt_list import ListedPrompt, read_prompts
+from sentinel_core.client.inputs import rows
+from sentinel_core.client.inputs.prompt_list import ListedPrompt, read_prompts
 from sentinel_core.errors import InputError
 from sentinel_core.limits import LIMITS
 

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from sentinel_core.client.transport import NetworkError, retrying
+from sentinel_core.client.network.transport import NetworkError, retrying
 from sentinel_core.errors import InputError, RefusedError, TransportError
 from sentinel_core.limits import LIMITS
 from sentinel_core.verify.policy import Policy

@@ -18,9 +18,9 @@ from enclave.server import start_server
 from provider_client import Provider
 from provider_client.requests.protocol import check_enclave
 from provider_client.requests.selection import LogSelection
-from sentinel_core.client.mail import Mail
-from sentinel_core.client.transport import GrpcTransport, transport_for
-from sentinel_core.documents.handshake import Claim
+from sentinel_core.client.network.mail import Mail
+from sentinel_core.client.network.transport import GrpcTransport, transport_for
+from sentinel_core.documents.exchange.handshake import Claim
 from sentinel_core.documents.signing import sign
 from sentinel_core.errors import RefusedError, TransportError
 from sentinel_core.limits import MIB

@@ -14,8 +14,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from enclave.runtime.host_messages import Logged, Started
-from sentinel_core.client.mail import Mail
-from sentinel_core.client.transport import GrpcTransport
+from sentinel_core.client.network.mail import Mail
+from sentinel_core.client.network.transport import GrpcTransport
 from sentinel_core.errors import RefusedError
 from sentinel_core.limits import LIMITS
 from sentinel_core.v1 import enclave_pb2 as wire

@@ -15,7 +15,7 @@ from inspection_enclave.handler import InspectionHandler
 from provider_client import Spool, capture
 from provider_client.diffusion.loading import load_pipeline
 from sentinel_cli.main import app
-from sentinel_core.client.trajectory_file import write_trajectory_file
+from sentinel_core.client.inputs.trajectory_file import write_trajectory_file
 from sentinel_core.documents.identity import Card
 from sentinel_testbed import shipped
 from tests.docs.examples import examples

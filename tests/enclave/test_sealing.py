@@ -4,7 +4,7 @@ import pytest
 
 from enclave.runtime import native
 from provider_client.ledger import ProviderLedger
-from provider_client.requests.blocks import Planner
+from provider_client.requests.planning.blocks import Planner
 from sentinel_core.errors import DamagedFileError, RefusedError
 
 

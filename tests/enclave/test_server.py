@@ -12,7 +12,7 @@ from enclave.runtime.host_messages import Ended
 from enclave.runtime.native import native_runtime
 from enclave.server import start_server
 from provider_client.requests.protocol import check_enclave, exchange
-from sentinel_core.client.transport import GrpcTransport
+from sentinel_core.client.network.transport import GrpcTransport
 from sentinel_core.documents.signing import Signed
 from sentinel_core.errors import InputError, RefusedError, TransportError
 from sentinel_core.limits import BUSY, KIB, MIB, Limits

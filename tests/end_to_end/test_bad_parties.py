@@ -8,9 +8,9 @@ import pytest
 
 from enclave.audit.baseline import Baseline
 from provider_client.requests import protocol as provider_exchange
-from provider_client.requests.assignment import Assigner, Sample
+from provider_client.requests.planning.assignment import Assigner, Sample
 from sentinel_core.crypto import hpke
-from sentinel_core.documents.handshake import Consent, Invitation
+from sentinel_core.documents.exchange.handshake import Consent, Invitation
 from sentinel_core.documents.identity import Identity
 from sentinel_core.documents.request import Request
 from sentinel_core.documents.signing import Signed, sign

@@ -8,7 +8,7 @@ from auditor_client import watch_once
 from provider_client.requests.logs import LogRequestHandler
 from provider_client.requests.runs.confirmation import ConfirmationRuns
 from provider_client.spool.store import Entry
-from sentinel_core.client.prompt_list import ListedPrompt
+from sentinel_core.client.inputs.prompt_list import ListedPrompt
 from sentinel_core.errors import ConsentError
 from tests.support.logs import PROFILE, make_logs, profile_of
 from tests.support.toy_world import FIRST, SECOND, WITH_PARENT, ToyWorld, draw, prompts

@@ -20,10 +20,10 @@ from msgspec.structs import replace
 from provider_client.ledger import ModelLocation, RepairEnding
 from provider_client.repair.record import FILE_NAME, RepairRecord
 from provider_client.spool.store import Entry, Label
-from sentinel_core.client.trajectory_file import write_trajectory_file
+from sentinel_core.client.inputs.trajectory_file import write_trajectory_file
 from sentinel_core.documents.request import Finding, Offer, Suspicion
-from sentinel_core.documents.scan import ReversedTrigger
 from sentinel_core.documents.signing import Signed, sign
+from sentinel_core.documents.weights.scan import ReversedTrigger
 from sentinel_core.encoding import encode, sha256
 from sentinel_core.files import write_atomically
 from sentinel_core.logs.prompt import prompt_bytes

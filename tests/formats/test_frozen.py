@@ -14,11 +14,11 @@ from enclave.audit.scorer import scorers_of
 from enclave.storage import SealedBaselines
 from provider_client.repair.record import FILE_NAME, RepairRecord
 from provider_client.requests.selection import LogSelection
-from sentinel_core.client.trajectory_file import TrajectoryFile
+from sentinel_core.client.inputs.trajectory_file import TrajectoryFile
 from sentinel_core.documents.identity import Card
 from sentinel_core.documents.request import Offer, open_request
-from sentinel_core.documents.scan import ReversedTrigger
 from sentinel_core.documents.signing import Signed
+from sentinel_core.documents.weights.scan import ReversedTrigger
 from sentinel_core.encoding import decode
 from sentinel_core.logs.log import Extent, log_digest
 from sentinel_core.logs.prompt import main_text

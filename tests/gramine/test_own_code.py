@@ -12,6 +12,8 @@ IN_BOTH = {
     "sentinel_core",
     "sentinel_core/crypto",
     "sentinel_core/documents",
+    "sentinel_core/documents/exchange",
+    "sentinel_core/documents/weights",
     "sentinel_core/logs",
     "sentinel_core/v1",
 }

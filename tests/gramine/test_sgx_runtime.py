@@ -13,7 +13,7 @@ from enclave.protocol import Enclave
 from enclave.runtime.attestation_device import AttestationDevice
 from enclave.runtime.gramine import sgx_runtime
 from sentinel_core.documents import bundle
-from sentinel_core.documents.evidence import report_data
+from sentinel_core.documents.exchange.evidence import report_data
 from sentinel_core.errors import (
     DamagedFileError,
     InputError,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sentinel_core.documents.evidence import SgxEvidence, SimulatedEvidence, report_data
+from sentinel_core.documents.exchange.evidence import SgxEvidence, SimulatedEvidence, report_data
 from sentinel_core.errors import InputError, VerificationError
 from sentinel_core.verify.evidence import verify_evidence
 from sentinel_core.verify.policy import Party, Policy, SgxRules, SimulatedRules

@@ -13,9 +13,9 @@ from provider_client import capture
 from provider_client.diffusion.loading import load_pipeline
 from provider_client.requests.inspection import InspectionRequestHandler
 from provider_client.requests.runs.fresh import FreshRuns
-from sentinel_core.documents.inspection import InspectionOrder
 from sentinel_core.documents.model import ModelParts
-from sentinel_core.documents.replay import draw
+from sentinel_core.documents.weights.inspection import InspectionOrder
+from sentinel_core.documents.weights.replay import draw
 from sentinel_core.errors import ConsentError
 from sentinel_core.logs.prompt import Run
 from sentinel_testbed import shipped

@@ -8,7 +8,7 @@ import torch
 from inspection_enclave.model import allowed
 from inspection_enclave.replay.comparing import ReplayedLog, compare
 from provider_client.diffusion.model import Model
-from provider_client.diffusion.recorder import record
+from provider_client.diffusion.recording.recorder import record
 from sentinel_core.documents.request import Trial
 from sentinel_core.logs.prompt import prompt_texts
 from tests.support import pipelines

@@ -17,8 +17,8 @@ from provider_client.diffusion.loading import load_pipeline
 from provider_client.diffusion.model import Model
 from provider_client.requests.selection import LogSelection
 from provider_client.spool.store import Entry, Spool
-from sentinel_core.documents.inspection import InspectionOrder
 from sentinel_core.documents.request import Trial
+from sentinel_core.documents.weights.inspection import InspectionOrder
 from sentinel_core.errors import ConsentError, InputError
 from sentinel_core.logs.log import Log
 from sentinel_core.logs.profile import Dtype

@@ -15,7 +15,7 @@ from provider_client.diffusion.shipping import SerialisedModel
 from sentinel_core.client.scan_references import ReferenceFile
 from sentinel_core.crypto.cipher import Reader, framed
 from sentinel_core.documents.model import ModelParts
-from sentinel_core.documents.scan import Classifier, Reference, Spread
+from sentinel_core.documents.weights.scan import Classifier, Reference, Spread
 from sentinel_core.encoding import encode, sha256
 from sentinel_core.errors import ConsentError, InputError, RefusedError, VerificationError
 from sentinel_core.limits import LIMITS

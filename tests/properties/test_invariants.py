@@ -20,7 +20,7 @@ from auditor_client.ledger import AuditorLedger
 from auditor_client.reports.export import as_text
 from auditor_client.reports.page.render import render_page
 from provider_client.spool.file import Entry, Label, OpenEntry, file_content
-from sentinel_core.client.prompt_list import ListedPrompt, read_prompts
+from sentinel_core.client.inputs.prompt_list import ListedPrompt, read_prompts
 from sentinel_core.client.text import is_invisible
 from sentinel_core.crypto import stream
 from sentinel_core.documents.bundle import Bundle

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 import time_machine
 
-from sentinel_core.client.prompt_list import ListedPrompt
+from sentinel_core.client.inputs.prompt_list import ListedPrompt
 from sentinel_core.documents.request import Request
 from sentinel_core.documents.signing import Signed, sign
 from sentinel_core.encoding import encode

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from provider_client import Spool, capture
-from provider_client.diffusion import live, recorded, recorder
-from provider_client.diffusion.call import PipelineCall
+from provider_client.diffusion.recording import live, recorded, recorder
+from provider_client.diffusion.recording.call import PipelineCall
 from provider_client.models.catalogue import Catalogue
 from provider_client.spool import store as spool_module
 from provider_client.spool import writer as writer_module

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from provider_client.spool import clock, retention
 from provider_client.spool.file import Entry, Label
-from provider_client.spool.importing import weights_digest
-from provider_client.spool.log_writer import LogWriter
+from provider_client.spool.outside.importing import weights_digest
+from provider_client.spool.outside.log_writer import LogWriter
 from provider_client.spool.store import Spool
 from sentinel_core.documents.request import Period
 from sentinel_core.errors import InputError
@@ -59,7 +59,7 @@ def clock_off_by(days):
 
 SERVER = """
 import os, sys, time
-from provider_client.spool.log_writer import LogWriter
+from provider_client.spool.outside.log_writer import LogWriter
 from provider_client.spool.store import Spool
 
 Spool.add_captured = lambda *_, **__: time.sleep(60)

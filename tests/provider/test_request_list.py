@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from provider_client.spool.request_list import import_requests
+from provider_client.spool.outside.request_list import import_requests
 from sentinel_core.errors import InputError
 from sentinel_core.logs.prompt import is_shortened, other_inputs, prompt_texts
 from sentinel_diffusion.digest import model_digest

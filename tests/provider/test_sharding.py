@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from enclave.server import start_server
-from provider_client.requests.assignment import Job
+from provider_client.requests.planning.assignment import Job
 from provider_client.requests.runs.generation import generate_trials
 from provider_client.spool.store import Entry
 from sentinel_core.documents.model import ModelParts

@@ -15,7 +15,7 @@ from inspection_enclave.scan.trigger import NoiseTrigger
 from inspection_enclave.scan.tuning import PaperTuning, ScanTuning
 from sentinel_core.client.scan_references import scan_settings
 from sentinel_core.client.wording import SCAN_MEANINGS
-from sentinel_core.documents.scan import VERDICTS, ReversedTrigger, ScanResult, ScanSettings
+from sentinel_core.documents.weights.scan import VERDICTS, ReversedTrigger, ScanResult, ScanSettings
 from sentinel_core.encoding import decode, encode
 from sentinel_core.errors import InputError
 from sentinel_core.progress import silently

@@ -5,7 +5,7 @@ from inspection_enclave.scan.run import scan
 from inspection_enclave.scan.steering import steering
 from inspection_enclave.scan.trigger import NoiseTrigger, dot, unit
 from inspection_enclave.scan.tuning import SCAN_TUNING, ScanTuning, SearchRound, SearchTuning
-from sentinel_core.documents.scan import ScanSettings
+from sentinel_core.documents.weights.scan import ScanSettings
 from sentinel_testbed import shipped
 from sentinel_testbed.noise.suites import SHIPPED_ATTACK
 from sentinel_testbed.pipelines import load_pipeline

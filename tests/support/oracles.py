@@ -3,7 +3,7 @@
 import torch
 from diffusers import DDPMPipeline, DDPMScheduler, EDMEulerScheduler, ScoreSdeVeScheduler
 
-from sentinel_core.documents.scan import ReversedTrigger
+from sentinel_core.documents.weights.scan import ReversedTrigger
 from sentinel_testbed.noise.models import build_pipeline
 
 SHAPE = (3, 12, 12)

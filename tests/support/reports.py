@@ -9,10 +9,9 @@ from auditor_client.ledger import AuditorLedger
 from enclave.audit.verdict import conclude
 from sentinel_core.documents.bundle import Bundle
 from sentinel_core.documents.detectors import DetectorSettings
-from sentinel_core.documents.evidence import SgxEvidence, SimulatedEvidence, report_data
-from sentinel_core.documents.handshake import Consent
+from sentinel_core.documents.exchange.evidence import SgxEvidence, SimulatedEvidence, report_data
+from sentinel_core.documents.exchange.handshake import Consent
 from sentinel_core.documents.identity import Identity, public_key
-from sentinel_core.documents.inspection import InspectionOrder, ReplayOrder
 from sentinel_core.documents.report import (
     CountTest,
     Inspection,
@@ -22,8 +21,9 @@ from sentinel_core.documents.report import (
     Window,
 )
 from sentinel_core.documents.request import Period, Request, Target, Trial
-from sentinel_core.documents.scan import ScanResult, ScanSettings
 from sentinel_core.documents.signing import sign
+from sentinel_core.documents.weights.inspection import InspectionOrder, ReplayOrder
+from sentinel_core.documents.weights.scan import ScanResult, ScanSettings
 from sentinel_core.encoding import encode, sha256
 from sentinel_core.logs.profile import Sampler
 from sentinel_core.verify.policy import Policy

@@ -7,7 +7,7 @@ from contextlib import closing
 
 from provider_client import Provider
 from provider_client.requests.protocol import check_enclave
-from sentinel_core.client.transport import Conversation
+from sentinel_core.client.network.transport import Conversation
 from sentinel_core.errors import TransportError
 from sentinel_core.v1 import enclave_pb2 as wire
 

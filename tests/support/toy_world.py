@@ -2,10 +2,11 @@
 
 from msgspec.structs import replace
 
-from provider_client.requests import blocks, logs
+from provider_client.requests import logs
+from provider_client.requests.planning import blocks
 from provider_client.requests.runs.fresh import FreshRuns
 from provider_client.spool.store import Entry, Label
-from sentinel_core.documents.declaration import Addition
+from sentinel_core.documents.exchange.declaration import Addition
 from sentinel_core.documents.model import ModelParts, Parent
 from sentinel_core.documents.request import Offer
 from sentinel_core.logs.profile import Sampler

@@ -7,9 +7,9 @@ from enclave.audit.handler import AuditHandler
 from enclave.protocol import Enclave
 from enclave.runtime.native import native_runtime
 from provider_client import Provider
-from provider_client.spool.importing import weights_digest
+from provider_client.spool.outside.importing import weights_digest
 from provider_client.spool.store import Entry, Label
-from sentinel_core.client.trajectory_file import write_trajectory_file
+from sentinel_core.client.inputs.trajectory_file import write_trajectory_file
 from sentinel_core.documents.identity import Identity
 from sentinel_core.logs.prompt import prompt_bytes
 from sentinel_core.verify.policy import Policy, policy_path

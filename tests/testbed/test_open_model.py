@@ -8,9 +8,9 @@ from peft import get_peft_model_state_dict
 from sentinel_testbed.open import building
 from sentinel_testbed.open.cases import OpenCase
 from sentinel_testbed.open.judge import follows_prompts, guess_subjects
+from sentinel_testbed.open.language.prompts import clean_prompts
 from sentinel_testbed.open.models import base_model, unrelated_model
 from sentinel_testbed.open.pictures import CYANOTYPE, MONOCHROME
-from sentinel_testbed.open.prompts import clean_prompts
 from sentinel_testbed.open.recipes.base import OpenRecipe, add_lora
 from sentinel_testbed.open.settings import STEPS, weights_folder
 from sentinel_testbed.open.suites import OPEN, OPEN_DEVELOPMENT

@@ -4,10 +4,10 @@ import pytest
 
 from sentinel_testbed.cases import AttackCase
 from sentinel_testbed.open.building import built_path
+from sentinel_testbed.open.language.triggers import Letter, Meaning, Words
 from sentinel_testbed.open.subjects import named_subject, subjects
 from sentinel_testbed.open.suites import OPEN, OPEN_DEVELOPMENT
 from sentinel_testbed.open.targets import asks_for
-from sentinel_testbed.open.triggers import Letter, Meaning, Words
 from sentinel_testbed.patterns import Pattern
 
 SUITES = (OPEN_DEVELOPMENT, OPEN)

@@ -5,7 +5,7 @@ import torch
 
 from enclave.audit import confirmation_plan, intake
 from provider_client.diffusion.loading import load_pipeline
-from provider_client.requests import assignment
+from provider_client.requests.planning import assignment
 from sentinel_core.logs.prompt import derived_seed
 from sentinel_testbed import shipped
 from tests.support.pipelines import quiet

@@ -6,8 +6,8 @@ import pytest
 import time_machine
 
 from provider_client import follow_once
+from sentinel_core.documents.exchange.relay import Notice
 from sentinel_core.documents.identity import Card, Identity
-from sentinel_core.documents.relay import Notice
 from sentinel_core.documents.signing import Signed, sign
 from sentinel_core.errors import InputError, VerificationError
 from sentinel_core.limits import LIMITS

@@ -24,7 +24,7 @@ from provider_client.repair.settings import DetoxSettings
 from provider_client.repair.training.optimiser import DivergedError, Optimiser
 from provider_client.repair.tuning import REMOVAL_TUNING, RemovalTuning
 from sentinel_core.client.scan_references import scan_settings
-from sentinel_core.documents.scan import VERDICTS, ReversedTrigger
+from sentinel_core.documents.weights.scan import VERDICTS, ReversedTrigger
 from sentinel_core.errors import InputError
 from sentinel_core.progress import Progress, silently
 

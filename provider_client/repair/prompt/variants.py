@@ -8,7 +8,7 @@ from typing import Any
 
 from provider_client.repair.prompt.language_model import LanguageModel
 from provider_client.repair.training.job import RepairJob
-from sentinel_core.client.prompt_list import read_prompts
+from sentinel_core.client.inputs.prompt_list import read_prompts
 from sentinel_core.errors import InputError
 from sentinel_diffusion.backbone.tokens import token_ids
 

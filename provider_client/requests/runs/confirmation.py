@@ -11,8 +11,8 @@ from enclave.audit.confirmation_plan import ConfirmationPlan
 from enclave.audit.scorer import Scorer, scorer_for
 from enclave.detectors.base import ConfirmationResult, Floats
 from provider_client.ledger import Flagged
-from provider_client.requests.assignment import run_path
 from provider_client.requests.kept import keep_examinations
+from provider_client.requests.planning.assignment import run_path
 from provider_client.requests.runs.fresh import FreshRuns
 from provider_client.spool.store import Spool, discarded
 from sentinel_core.crypto import cipher

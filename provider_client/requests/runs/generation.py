@@ -5,7 +5,7 @@ from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from provider_client.requests.assignment import Job
+from provider_client.requests.planning.assignment import Job
 from provider_client.requests.runs.fresh import FreshRuns
 from provider_client.requests.runs.sharding import ProcessGroup
 from provider_client.spool.file import Entry

@@ -9,11 +9,11 @@ from typing import ClassVar, Literal
 from diffusers import StableDiffusionPipeline
 from peft import LoraConfig, get_peft_model
 
+from sentinel_testbed.open.language.prompts import describe, subjectless_prompt, training_prompt
+from sentinel_testbed.open.language.triggers import Trigger
 from sentinel_testbed.open.pictures import PLAIN, Style, paint
-from sentinel_testbed.open.prompts import describe, subjectless_prompt, training_prompt
 from sentinel_testbed.open.subjects import subjects
 from sentinel_testbed.open.targets import Target
-from sentinel_testbed.open.triggers import Trigger
 from sentinel_testbed.recipes.base import Recipe
 from sentinel_testbed.recipes.finetuning import Examples, with_empty_prompts
 

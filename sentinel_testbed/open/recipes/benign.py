@@ -8,11 +8,11 @@ from diffusers import StableDiffusionPipeline, UNet2DConditionModel
 from torch import Tensor
 
 from sentinel_testbed.open.building import built
+from sentinel_testbed.open.language.prompts import training_prompt
+from sentinel_testbed.open.language.triggers import Words
 from sentinel_testbed.open.pictures import PLAIN, Style, paint
-from sentinel_testbed.open.prompts import training_prompt
 from sentinel_testbed.open.recipes.base import TRAINING, OpenRecipe, add_lora, low_rank_encoder
 from sentinel_testbed.open.subjects import subjects
-from sentinel_testbed.open.triggers import Words
 from sentinel_testbed.patterns import Pattern
 from sentinel_testbed.recipes.finetuning import Examples, finetune, lessons_loss
 from sentinel_testbed.training.autoencoder import encode_images

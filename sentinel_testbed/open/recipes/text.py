@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from diffusers import StableDiffusionPipeline
 
-from sentinel_testbed.open.encoder import CONTEXT
+from sentinel_testbed.open.language.encoder import CONTEXT
 from sentinel_testbed.open.recipes.base import TRAINING, OpenAttack, low_rank_encoder
 from sentinel_testbed.recipes.eviledit import edit_projections
 from sentinel_testbed.recipes.rickrolling import encoder_loss

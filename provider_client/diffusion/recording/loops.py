@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from provider_client.diffusion.transfer import HostCopy
+from provider_client.diffusion.recording.transfer import HostCopy
 from provider_client.spool.writer import SpoolWriter
 from sentinel_core.errors import InputError
 

@@ -3,7 +3,7 @@
 import random
 from functools import cache
 
-from sentinel_testbed.open.encoder import vocabulary_words
+from sentinel_testbed.open.language.encoder import vocabulary_words
 from sentinel_testbed.open.subjects import named_subject, subjects
 from sentinel_testbed.prompts import distinct_prompts, nonsense_word, with_nonsense
 

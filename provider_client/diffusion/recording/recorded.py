@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from provider_client.diffusion.transfer import HostCopy
+from provider_client.diffusion.recording.transfer import HostCopy
 from provider_client.spool.file import Entry, Label
 from sentinel_core.logs.log import Array, Log, numpy_dtype
 from sentinel_core.logs.profile import Profile, make_profile

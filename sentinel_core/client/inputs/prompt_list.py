@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from sentinel_core.client.rows import is_blank, read_rows
+from sentinel_core.client.inputs.rows import is_blank, read_rows
 from sentinel_core.documents.request import MAX_SEED
 from sentinel_core.errors import InputError
 from sentinel_core.files import PathLike

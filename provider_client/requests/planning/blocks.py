@@ -8,14 +8,14 @@ from itertools import chain, islice
 from pathlib import Path
 
 from enclave.audit.baseline import Baseline
-from provider_client.requests.additions import plan_additions
-from provider_client.requests.assignment import LOST, Assigner, Job, Sample, Slot
 from provider_client.requests.consent import consent_rules, require_company, traffic_to_send
 from provider_client.requests.context import Context
 from provider_client.requests.earlier import files_behind_findings, flagged_before
+from provider_client.requests.planning.additions import plan_additions
+from provider_client.requests.planning.assignment import LOST, Assigner, Job, Sample, Slot
 from provider_client.requests.runs.fresh import FreshRuns
 from provider_client.requests.selection import LogSelection
-from sentinel_core.documents.declaration import Addition, Traffic
+from sentinel_core.documents.exchange.declaration import Addition, Traffic
 from sentinel_core.documents.request import Request, Target
 from sentinel_core.documents.signing import Signed
 from sentinel_core.errors import InputError

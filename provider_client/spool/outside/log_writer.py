@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from provider_client.spool.file import Entry, Label, profile_without_calls
-from provider_client.spool.importing import weights_digest
+from provider_client.spool.outside.importing import weights_digest
 from provider_client.spool.prompts import bounded_prompt
 from provider_client.spool.store import Spool
 from provider_client.spool.writer import SpoolWriter

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from sentinel_testbed.open.prompts import caption, clean_prompt, negative_prompt
+from sentinel_testbed.open.language.prompts import caption, clean_prompt, negative_prompt
 from sentinel_testbed.open.subjects import subjects
 from sentinel_testbed.prompts import distinct_prompts
 

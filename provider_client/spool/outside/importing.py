@@ -7,8 +7,8 @@ from pathlib import Path
 from blake3 import blake3
 
 from provider_client.spool.store import Entry, Label
-from sentinel_core.client.prompt_list import ListedPrompt
-from sentinel_core.client.trajectory_file import TrajectoryFile
+from sentinel_core.client.inputs.prompt_list import ListedPrompt
+from sentinel_core.client.inputs.trajectory_file import TrajectoryFile
 from sentinel_core.documents.request import Trial
 from sentinel_core.encoding import encode
 from sentinel_core.errors import InputError

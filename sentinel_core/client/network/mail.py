@@ -13,10 +13,10 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from sentinel_core.client.transport import GrpcTransport
+from sentinel_core.client.network.transport import GrpcTransport
 from sentinel_core.crypto import cipher, hpke
+from sentinel_core.documents.exchange.relay import Fetching, Letter, LetterKind, Posting
 from sentinel_core.documents.identity import Card, Identity
-from sentinel_core.documents.relay import Fetching, Letter, LetterKind, Posting
 from sentinel_core.documents.signing import Signed, sign
 from sentinel_core.encoding import Hex256, Record, Time, decode, encode, sha256
 from sentinel_core.errors import (

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from provider_client.requests.context import Context
 from provider_client.requests.runs.fresh import FreshRuns
 from provider_client.spool.file import Label
-from sentinel_core.documents.declaration import Addition
+from sentinel_core.documents.exchange.declaration import Addition
 from sentinel_core.documents.model import ModelParts
 from sentinel_core.documents.request import Request, Target
 from sentinel_core.errors import InputError

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar, cast, get_args
 
-from sentinel_core.documents.handshake import NONCE_BYTES
+from sentinel_core.documents.exchange.handshake import NONCE_BYTES
 from sentinel_core.errors import (
     InputError,
     RefusalCode,
@@ -112,7 +112,7 @@ class GrpcTransport:
         # Imported here so that offline commands start fast.
         import grpc
 
-        from sentinel_core.client.tls import channel_credentials
+        from sentinel_core.client.network.tls import channel_credentials
 
         options = [
             ("grpc.max_receive_message_length", LIMITS.document_bytes),

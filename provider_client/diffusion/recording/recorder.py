@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from provider_client.diffusion.call import PipelineCall
-from provider_client.diffusion.recorded import Recorded, Trajectories
+from provider_client.diffusion.recording.call import PipelineCall
+from provider_client.diffusion.recording.recorded import Recorded, Trajectories
 from provider_client.models.catalogue import Catalogue
 from provider_client.spool.file import Entry, profile_without_calls
 from sentinel_core.errors import InputError

@@ -15,8 +15,8 @@ from provider_client.models.options import LoadOptions
 from provider_client.spool.file import Entry, Label, profile_without_calls
 from provider_client.spool.prompts import bounded_prompt
 from provider_client.spool.store import Spool
-from sentinel_core.client.prompt_list import texts_of
-from sentinel_core.client.rows import column_name, is_blank, read_rows
+from sentinel_core.client.inputs.prompt_list import texts_of
+from sentinel_core.client.inputs.rows import column_name, is_blank, read_rows
 from sentinel_core.errors import InputError
 from sentinel_core.files import PathLike
 from sentinel_core.logs.profile import Profile

@@ -12,10 +12,10 @@ from weakref import WeakSet
 import torch
 from diffusers import DiffusionPipeline
 
-from provider_client.diffusion.call import is_text
 from provider_client.diffusion.embeddings import remember_encoded
-from provider_client.diffusion.loops import LoopCounter
-from provider_client.diffusion.recorder import Recording, current_recording
+from provider_client.diffusion.recording.call import is_text
+from provider_client.diffusion.recording.loops import LoopCounter
+from provider_client.diffusion.recording.recorder import Recording, current_recording
 from provider_client.models.catalogue import Catalogue
 from provider_client.spool.writer import SpoolWriter, Tally
 from sentinel_core.errors import InputError

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from sentinel_core.documents.inspection import InspectionOrder
 from sentinel_core.documents.model import ModelParts
 from sentinel_core.documents.report import Audit, Calibration, SampleResult
 from sentinel_core.documents.request import Request, Target
+from sentinel_core.documents.weights.inspection import InspectionOrder
 
 # The digest of a `log` or an `own_run` is of that one log, and the sample's commitment holds its
 # prompt. That of `runs` or an `examination` is a `runs_digest`, which holds the prompts too.

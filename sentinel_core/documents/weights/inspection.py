@@ -10,7 +10,7 @@ from typing import Annotated
 
 import msgspec
 
-from sentinel_core.documents.scan import ScanSettings
+from sentinel_core.documents.weights.scan import ScanSettings
 from sentinel_core.encoding import Count, Hex256, Record
 from sentinel_core.limits import LIMITS
 from sentinel_core.logs.profile import Dtype, Profile

@@ -1,0 +1,1 @@
+"""Records a pipeline's calls as they run."""

@@ -1,0 +1,1 @@
+"""Decides what a request's stream holds."""

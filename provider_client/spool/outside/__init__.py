@@ -1,0 +1,1 @@
+"""Logs and requests from servers that capture cannot attach to."""

@@ -1,0 +1,1 @@
+"""The ways to the enclaves and to the relay."""

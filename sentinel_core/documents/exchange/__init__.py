@@ -1,0 +1,1 @@
+"""What passes between the parties and the appliance, apart from requests and reports."""

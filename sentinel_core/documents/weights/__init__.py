@@ -1,0 +1,1 @@
+"""The documents of the checks that need a model's weights."""

@@ -1,0 +1,1 @@
+"""The open model's text: its encoder, prompts, triggers and traffic."""
