@@ -119,7 +119,7 @@ def test_the_sgx_build_does_not_start_without_a_quote(signed):
         ["gramine-direct", NAME], cwd=signed.folder, input=settings, capture_output=True, timeout=60
     )
     assert ended.returncode == 1
-    assert b"this build is for SGX, and has no quote" in ended.stdout
+    assert b"this build has no quote" in ended.stdout
 
 
 def test_changed_code_neither_runs_nor_measures(running, sentinel, direct, tmp_path):
